@@ -1,0 +1,32 @@
+"""The errors streampack raises. Each takes one message, so that it survives a DataLoader worker."""
+
+from importlib import import_module
+from typing import Any
+
+
+class StreampackError(Exception):
+    """The base of every error that streampack raises."""
+
+
+class ConfigError(StreampackError, ValueError):
+    """A setting is unknown, impossible or at odds with another."""
+
+
+class DataError(StreampackError):
+    """A file or a record is damaged, or is not what the settings say."""
+
+
+class StorageError(StreampackError):
+    """A file could not be listed, read or written."""
+
+
+class StateError(StreampackError):
+    """A state does not belong to this dataset, or cannot be taken."""
+
+
+def import_extra(module: str, extra: str) -> Any:
+    """Import an optional library, or say which extra brings it."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        raise ConfigError(f"this needs {module}: install streampack's `{extra}` extra ({error})") from None

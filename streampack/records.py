@@ -1,0 +1,102 @@
+"""Records, as formats give them, and documents, as lanes hold them.
+
+A record is a dict. A document is bytes, which are compact and have a size: UTF-8 text, `Ids`, or what
+an objective chose to keep of a record.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from streampack.errors import DataError
+from streampack.tokens import SPECIAL
+
+MAX_DOCUMENT_BYTES = 256 << 20
+MISSING: Any = object()
+
+Record = dict[str, Any]
+
+
+class BadRecord(Exception):
+    """Raised for one record, or given in its place: its neighbours can still be read."""
+
+
+class Texts(list[bytes]):
+    """Stands for records of which only the text, as valid UTF-8, was asked for."""
+
+
+class Ids(bytes):
+    """A document that is already tokenized, as uint32."""
+
+
+def too_large(where: str) -> DataError:
+    return DataError(
+        f"{where}: a document is over the limit of {MAX_DOCUMENT_BYTES >> 20} MB. Cut it into smaller ones; "
+        'for plain text, set `document` to "paragraph" or "line".'
+    )
+
+
+def lookup(record: Any, field: str) -> Any:
+    """A field by its name, its name in another letter case, or a dotted path; else MISSING."""
+    if not isinstance(record, Mapping):
+        return MISSING
+    if field in record:
+        return record[field]
+    alike = [name for name in record if str(name).lower() == field.lower()]
+    if len(alike) > 1:
+        raise BadRecord(f"`{field}` could mean any of {alike}; give its exact name")
+    if alike:
+        return record[alike[0]]
+    outer, dot, inner = field.partition(".")
+    return lookup(lookup(record, outer), inner) if dot else MISSING
+
+
+def require(record: Record, field: str, setting: str) -> Any:
+    value = lookup(record, field)
+    if value is MISSING:
+        raise BadRecord(no_such_field(field, setting, list(record)))
+    return value
+
+
+def no_such_field(field: str, setting: str, fields: list[str]) -> str:
+    return f"there is no field `{field}`, only {fields[:40]}; set `{setting}` to one of them"
+
+
+def as_utf8(value: Any, field: str) -> bytes:
+    if isinstance(value, str):
+        try:
+            return value.encode()
+        except UnicodeEncodeError:  # half of a surrogate pair
+            return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+    if isinstance(value, bytes):
+        return as_utf8(decoded(value, "utf-8"), field)
+    raise BadRecord(f"`{field}` is {'null' if value is None else type(value).__name__}, not a string")
+
+
+def decoded(data: bytes, encoding: str) -> str:
+    try:
+        return data.decode(encoding)
+    except UnicodeError as error:
+        raise BadRecord(f"{error}; if the file is not {encoding}, set `encoding`") from None
+
+
+def as_ids(record: Record, field: str, vocabulary_size: int) -> Ids:
+    """Token ids, less those that an attention mask marks as padding."""
+    try:
+        ids = np.asarray(lookup(record, field))
+    except ValueError:  # lists of different lengths
+        ids = np.asarray(None)
+    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+        raise BadRecord(f"`{field}` is neither a string nor a list of token ids")
+    if len(ids) and not 0 <= ids.min() <= ids.max() < vocabulary_size:
+        raise BadRecord(
+            f"`{field}` has ids outside the tokenizer's {vocabulary_size:,}; use the one that made them"
+        )
+    ids = ids.astype(np.uint32)
+    kept, special = record.get("attention_mask"), record.get("special_tokens_mask")
+    if any(mask is not None and np.shape(mask) != ids.shape for mask in (kept, special)):
+        raise BadRecord(f"its masks are not as long as `{field}`")
+    if special is not None:
+        ids[np.asarray(special) != 0] |= SPECIAL
+    return Ids((ids if kept is None else ids[np.asarray(kept) != 0]).tobytes())
