@@ -1,0 +1,19 @@
+"""Texts to token ids, with the fastest engine that gives the same ids as `tokenizers`."""
+
+from typing import Any
+
+from streampack.tokenize.base import Tokenizer
+from streampack.tokenize.plain import ByteTokenizer, ForeignTokenizer
+from streampack.tokenize.pretrained import PretrainedTokenizer
+from streampack.tokenize.spec import is_spec_source, load_spec
+
+__all__ = ["Tokenizer", "load_tokenizer"]
+
+
+def load_tokenizer(source: Any, framing: tuple[str | int, ...] = ()) -> Tokenizer:
+    """`framing` lists tokens that the user chose as BOS, EOS or PAD."""
+    if source == "bytes":
+        return ByteTokenizer()
+    if is_spec_source(source):
+        return PretrainedTokenizer(load_spec(source, framing))
+    return ForeignTokenizer(source)

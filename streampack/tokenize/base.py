@@ -1,0 +1,105 @@
+"""What the rest of streampack knows about a tokenizer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from streampack import keyed
+from streampack.errors import ConfigError
+from streampack.tokens import Tokens
+
+# The usual names of each special token, for tokenizers whose files give it no role.
+USUAL_NAMES = {
+    "bos": ("<s>", "<bos>", "[BOS]", "<|begin_of_text|>", "[CLS]"),
+    "eos": ("</s>", "<eos>", "[EOS]", "<|endoftext|>", "<|end_of_text|>", "[SEP]"),
+    "pad": ("<pad>", "[PAD]", "<|pad|>", "<|padding|>"),
+    "mask": ("<mask>", "[MASK]", "<|mask|>"),
+}
+
+# Texts on which engines, and settings that an engine might ignore, tell themselves apart.
+# They are part of a tokenizer's fingerprint: changing one invalidates saved states.
+PROBES = (
+    b"Hello, World! It's 12345.678 o'clock; THEY'LL say \"don't\"...",
+    b"  two  spaces,\ttabs\r\n\r\nand lines \n\n  def f(x):\n        return x**2  ",
+    "Ünïcödé e\u0301 ﬁn \u00a0x 中文，日本語。 한국어 Привет مرحبا हिन्दी ½ 🙂".encode(),
+    b"unbelievableness" * 10,
+    b"a",
+    b" ",
+)
+
+
+@dataclass
+class Template:
+    """The special tokens that a tokenizer puts around one text, or between a pair."""
+
+    prefix: list[int] = field(default_factory=list)
+    suffix: list[int] = field(default_factory=list)
+    between: list[int] = field(default_factory=list)
+    has_types: bool = False  # whether the second text of a pair has token type 1
+
+
+class Tokenizer(ABC):
+    engine: str
+    hint = ""  # how to get a faster engine, if there is one
+    size: int  # one more than the largest id
+    controls: dict[str, int]  # tokens that no text may produce
+    roles: dict[str, int]  # ids of "bos", "eos", "pad" and "mask", where known
+    template: Template
+    version: str | None = None  # changes with anything that could change an id; None if that cannot be told
+    chat_template: str | None = None
+    first_position = 0  # RoBERTa's position ids start after its PAD id
+
+    @abstractmethod
+    def encode(self, texts: list[bytes]) -> Tokens:
+        """The ids of UTF-8 texts, with no special token added or recognised. Thread-safe."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def token_id(self, token: str) -> int | None:
+        if token in self.controls:
+            return self.controls[token]
+        ids = self.encode([token.encode()]).ids
+        return int(ids[0]) if len(ids) == 1 and self.decode(ids.tolist()).strip() == token.strip() else None
+
+    def resolve(self, setting: str, given: str | int | None, role: str) -> int | None:
+        """The id that a setting names by text or by number; if it names none, the one with that role."""
+        if given is None:
+            return self.roles.get(role)
+        found = self.token_id(given) if isinstance(given, str) else given
+        if found is None or not 0 <= found < self.size:
+            raise ConfigError(
+                f"{setting}={given!r} is not one of the tokenizer's {self.size:,} tokens. "
+                f"Its special ones are {list(self.controls)[:20]}."
+            )
+        return found
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for the same tokenizer, whichever way it was given."""
+        return keyed.digest(self.size, self.encode(list(PROBES)).ids.tolist())
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """The text of each id, with a leading space where it starts a word; empty for control tokens."""
+        controls = set(self.controls.values())
+        return [b"" if token in controls else self._piece(token) for token in range(self.size)]
+
+    def _piece(self, token: int) -> bytes:
+        return self.decode([token]).encode()
+
+    @cached_property
+    def piece_bytes(self) -> np.ndarray:
+        return np.array([len(piece) for piece in self.pieces])
+
+
+def usual_roles(controls: Mapping[str, int]) -> dict[str, int]:
+    return {
+        role: controls[name]
+        for role, names in USUAL_NAMES.items()
+        for name in reversed(names)
+        if name in controls
+    }

@@ -1,0 +1,76 @@
+"""Tokenizers that have no tokenizer.json: bytes, tiktoken, and anything with `encode` and `decode`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from streampack.errors import ConfigError, DataError
+from streampack.tokenize.base import Template, Tokenizer, usual_roles
+from streampack.tokens import Tokens, offsets_of
+
+
+class ByteTokenizer(Tokenizer):
+    """One token for each byte of UTF-8, and four control tokens."""
+
+    engine = "the built-in byte tokenizer"
+    size = 260
+    version = "bytes"
+
+    def __init__(self) -> None:
+        self.controls = {"<bos>": 256, "<eos>": 257, "<pad>": 258, "<mask>": 259}
+        self.roles = usual_roles(self.controls)
+        self.template = Template([256], [257], [257], has_types=True)
+
+    def encode(self, texts: list[bytes]) -> Tokens:
+        ids = np.frombuffer(b"".join(texts), np.uint8).astype(np.uint32)
+        return Tokens(ids, offsets_of(np.fromiter(map(len, texts), np.int64, len(texts))))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        names = {token: name.encode() for name, token in self.controls.items()}
+        return b"".join(names.get(token) or self._piece(token) for token in ids).decode(errors="replace")
+
+    def _piece(self, token: int) -> bytes:
+        return bytes([token]) if token < 256 else f"<{token}>".encode()
+
+
+class ForeignTokenizer(Tokenizer):
+    """A `tiktoken.Encoding`, or an object that follows the protocol in docs/tokenizers.md."""
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
+        self._is_tiktoken = hasattr(source, "encode_ordinary")
+        if self._is_tiktoken:
+            self.size = source.n_vocab
+            self.controls = {name: source.encode_single_token(name) for name in source.special_tokens_set}
+            self.version = source.name
+        elif all(hasattr(source, name) for name in ("encode", "decode", "vocab_size")):
+            self.size = source.vocab_size
+            self.controls = dict(getattr(source, "special_tokens", {}))
+        else:
+            raise ConfigError(
+                f"tokenizer: {type(source).__name__} is not a tokenizer. Give a Hub name, a folder, a "
+                'tokenizer.json, "bytes", or an object with `encode`, `decode` and `vocab_size`.'
+            )
+        self.engine = f"{type(source).__module__}.{type(source).__name__}"
+        self.roles = usual_roles(self.controls)
+        self.template = Template()
+
+    def encode(self, texts: list[bytes]) -> Tokens:
+        encode = self._source.encode_ordinary if self._is_tiktoken else self._source.encode
+        tokens = Tokens.join([np.asarray(encode(text.decode()), np.int64) for text in texts])
+        if tokens.ids.max(initial=0) >= self.size or np.isin(tokens.ids, list(self.controls.values())).any():
+            raise DataError(
+                f"{self.engine}.encode gave a special token, or an id past its vocab_size of {self.size}. "
+                "It must add no special token, and treat their names as plain text."
+            )
+        return tokens
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._source.decode(list(ids)))
+
+    def _piece(self, token: int) -> bytes:
+        try:
+            return self._source.decode_bytes([token]) if self._is_tiktoken else super()._piece(token)
+        except KeyError:  # tiktoken's vocabularies have gaps
+            return b""

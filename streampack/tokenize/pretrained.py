@@ -1,0 +1,145 @@
+"""A tokenizer.json, run by the fastest engine that agrees with the installed `tokenizers`."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import psutil
+
+from streampack import keyed
+from streampack.errors import ConfigError
+from streampack.tokenize.base import PROBES, Tokenizer
+from streampack.tokenize.disputed import CodePoints
+from streampack.tokenize.engines import FAST_ENGINES, FastEngine, Reference
+from streampack.tokenize.spec import Spec
+from streampack.tokens import Tokens
+
+log = logging.getLogger("streampack")
+
+CACHE_BYTES = 128 << 20  # how far an engine may grow the process before it is replaced
+_WEIGH_EVERY_BYTES = 4 << 20
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_CHARACTER = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+
+
+@dataclass
+class _Instance:
+    """An engine cannot tell the size of its cache, so watch the process's memory while it works."""
+
+    engine: FastEngine
+    least_memory: int
+    unweighed_bytes: int = 0
+
+    def is_overgrown(self, num_bytes: int) -> bool:
+        self.unweighed_bytes += num_bytes
+        if self.unweighed_bytes < _WEIGH_EVERY_BYTES:
+            return False
+        memory, self.unweighed_bytes = _memory(), 0
+        self.least_memory = min(self.least_memory, memory)
+        return memory - self.least_memory > CACHE_BYTES
+
+
+def _memory() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+class PretrainedTokenizer(Tokenizer):
+    def __init__(self, spec: Spec) -> None:
+        self.size = max(spec.vocabulary.values()) + 1
+        self.controls, self.roles, self.template = spec.controls, spec.roles, spec.template
+        self.first_position = spec.first_position
+        self.chat_template = _default_chat_template(spec.settings.get("chat_template"))
+        self._original_json, self._private_json = json.dumps(spec.original), json.dumps(spec.private)
+        self._idle: list[_Instance] = []
+        try:
+            expected = [self._reference.encode_one(text) for text in PROBES]
+        except Exception as error:  # tokenizers raises a bare Exception
+            raise ConfigError(f"tokenizer: {Reference.name} cannot run it: {error}") from error
+        model = spec.private["model"]
+        self.digest = keyed.digest(spec.vocabulary, model.get("merges"), sorted(self.controls), expected)
+        self.version = keyed.digest(self._private_json, Reference.name)
+        self._fast: type[FastEngine] | None = None
+        self.engine = self._choose_engine(spec, expected)
+
+    def _choose_engine(self, spec: Spec, expected: list[list[int]]) -> str:
+        for kind in FAST_ENGINES:
+            prepared = kind.prepare(spec.private)
+            if prepared is None:
+                continue
+            try:
+                engine = kind(prepared[0])
+            except ImportError:
+                self.hint = f"; for the same ids several times faster, install {kind.install}"
+                continue
+            except (ValueError, RuntimeError) as error:
+                log.debug("%s refuses this tokenizer: %s", kind.library, error)
+                continue
+            if [ids.tolist() for ids in engine.encode(list(PROBES)).split()] == expected:
+                self._fast, self._fast_json, self._disputed = kind, prepared[0], CodePoints(prepared[1])
+                self._idle.append(_Instance(engine, 1 << 62))
+                return f"{kind.library} {metadata.version(kind.library)}"
+        return Reference.name
+
+    def encode(self, texts: list[bytes]) -> Tokens:
+        if self._fast is None or not texts:
+            return self._reference.encode(texts)
+        try:
+            instance = self._idle.pop()
+        except IndexError:
+            instance = _Instance(self._fast(self._fast_json), _memory())
+        tokens = instance.engine.encode(texts)
+        if not instance.is_overgrown(tokens.ids.nbytes):
+            self._idle.append(instance)
+        if doubtful := self._disputed.find(texts):
+            sequences = tokens.split()
+            redone = self._reference.encode([texts[index] for index in doubtful]).split()
+            for index, ids in zip(doubtful, redone, strict=True):
+                sequences[index] = ids
+            return Tokens.join(sequences)
+        return tokens
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._original.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False))
+
+    def token_id(self, token: str) -> int | None:
+        found = self.controls.get(token, self._reference.tokenizer.token_to_id(token))
+        return super().token_id(token) if found is None else found
+
+    def _piece(self, token: int) -> bytes:
+        piece = self._original.id_to_token(token) or ""
+        if self._spelling == "bytes" and max(piece, default="") < "\u0144":
+            return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1")
+        if self._spelling == "wordpiece":
+            return (piece[2:] if piece.startswith("##") else " " + piece).encode()
+        is_byte = len(piece) == 6 and piece.startswith("<0x")
+        return bytes.fromhex(piece[3:5]) if is_byte else piece.replace("▁", " ").encode()
+
+    @cached_property
+    def _spelling(self) -> str:
+        spec = json.loads(self._original_json)
+        if "ByteLevel" in str(spec["pre_tokenizer"]) or spec["model"].get("byte_level"):
+            return "bytes"
+        return "wordpiece" if spec["model"].get("continuing_subword_prefix") == "##" else "sentencepiece"
+
+    @cached_property
+    def _reference(self) -> Reference:
+        return Reference(self._private_json)
+
+    @cached_property
+    def _original(self) -> Any:
+        return Reference(self._original_json).tokenizer
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {name: value for name, value in vars(self).items() if name not in ("_reference", "_original")}
+        return {**kept, "_idle": []}
+
+
+def _default_chat_template(given: Any) -> str | None:
+    if isinstance(given, list):
+        given = {entry["name"]: entry["template"] for entry in given}
+    return given.get("default") if isinstance(given, dict) else given
