@@ -1,0 +1,232 @@
+"""The settings: one typed schema for keywords and for YAML. Every default stands here or with its mode."""
+
+import codecs
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
+
+import msgspec
+import numpy as np
+import yaml
+
+from streampack.errors import ConfigError
+from streampack.objectives import AnyObjective, Causal
+from streampack.packing import AnyPacking, Concat
+from streampack.packing.base import Positive
+
+T = TypeVar("T", bound=msgspec.Struct)
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+Amount = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
+Weight = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
+
+LONE_SOURCE = "default"  # the name of a source that is not part of a mix
+MAX_SEQ_LEN = 1 << 24
+_TRAINING_ONLY = ("steps", "num_tokens", "epochs", "phases", "skip_steps", "drop_last")
+
+
+class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """How records are read. In a mix, each source may have its own."""
+
+    format: str | None = None
+    text_field: str = "text"
+    document: Literal["file", "paragraph", "line"] = "file"
+    encoding: str = "utf-8"
+    separator: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
+    where: list[tuple[str, Operator, Any]] | None = None
+    transform: Any = None
+    split: str = "train"
+    holdout: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0
+    subsample: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
+    on_error: Literal["raise", "skip"] = "raise"
+    storage_options: dict[str, Any] | None = None
+    timeout_seconds: Amount = 60
+    retry_seconds: Annotated[float, msgspec.Meta(ge=0)] = 600
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise ConfigError(f'encoding={self.encoding!r} is unknown; use a name such as "cp1252"') from None
+        self.encoding = codecs.lookup(self.encoding).name
+        if self.transform is not None and not callable(self.transform):
+            raise ConfigError("`transform` must be a function from a record to a record or None")
+        for field, operator, value in self.where or []:
+            if operator in ("in", "not in") and not isinstance(value, list | tuple | set | frozenset):
+                raise ConfigError(f"where: `{field} {operator}` needs a list of values, not {value!r}")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(...)"  # storage_options holds credentials
+
+
+class SourceConfig(Reading, kw_only=True):
+    path: Any
+    weight: Weight = 1
+    max_epochs: Positive | None = None
+
+
+class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    step: Natural | None = None
+    num_tokens: Natural | None = None
+    weights: dict[str, Weight] | None = None
+    ramp_steps: Natural = 0
+    global_batch_size: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if (self.step is None) == (self.num_tokens is None):
+            raise ConfigError("a phase starts at a `step` or at `num_tokens`: give one of them")
+        if self.weights is not None and not any(self.weights.values()):
+            raise ConfigError("a phase's `weights` are all 0: give some source a weight")
+        if self.ramp_steps and self.weights is None:
+            raise ConfigError("`ramp_steps` ramps `weights`, and this phase has none")
+
+
+class Config(Reading, kw_only=True):
+    source: Any
+    tokenizer: Any
+    seq_len: Annotated[int, msgspec.Meta(ge=1, le=MAX_SEQ_LEN)]
+    batch_size: Positive
+    global_batch_size: Positive | None = None
+    steps: Positive | None = None
+    num_tokens: Positive | None = None
+    epochs: Positive | None = None
+    drop_last: bool = False
+    seed: Natural = 0
+    shuffle: bool = True
+    shuffle_mb: Amount | None = None
+    packing: AnyPacking = Concat()
+    objective: AnyObjective = Causal()
+    bos: bool | int | str | None = None
+    eos: bool | int | str | None = None
+    pad: bool | int | str | None = None
+    phases: list[Phase] = []
+    skip_steps: list[tuple[Natural, Natural]] = []
+    rank: Natural | None = None
+    world_size: Positive | None = None
+    process_group: Any = None
+    threads: Annotated[int, msgspec.Meta(ge=0, le=256)] | None = None
+    lanes: tuple[Positive, Positive] | None = None
+    cache_dir: str | None = None
+    cache_gb: Amount = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        ends = [name for name in ("steps", "num_tokens", "epochs") if getattr(self, name)]
+        if len(ends) > 1:
+            raise ConfigError(f"`{ends[0]}` and `{ends[1]}` both say where the stream ends: give one")
+        if not ends:
+            self.epochs = 1
+        if any(first > last for first, last in self.skip_steps):
+            raise ConfigError("skip_steps: each entry is [first, last], with first <= last")
+        if self.packing.needs_fixed_batch and any(phase.global_batch_size for phase in self.phases):
+            raise ConfigError(
+                "this packing's rows depend on the global batch size, so no phase may change it"
+            )
+        self._check_mix(self.sources())
+
+    def _check_mix(self, sources: dict[str, SourceConfig]) -> None:
+        for name in {name for phase in self.phases for name in phase.weights or {}} - sources.keys():
+            raise ConfigError(f"a phase weighs {name!r}, which is not one of the sources {list(sources)}")
+        if not any(source.weight for source in sources.values()):
+            raise ConfigError("every source's `weight` is 0: give some source a weight")
+        if len(sources) == 1:
+            return
+        if self.epochs and self.split == "train":
+            raise ConfigError(
+                "a mix has no epochs, since its weights use up its sources at different rates: set `steps` or "
+                "`num_tokens`. For one pass over everything, give the paths as a list."
+            )
+        if getattr(self.packing, "contiguous", False):
+            raise ConfigError("a mix moves rows between sources at each step, so it cannot be `contiguous`")
+
+    def sources(self) -> dict[str, SourceConfig]:
+        """By name, each with the reading settings that it does not override."""
+        shared = {name: getattr(self, name) for name in Reading.__struct_fields__}
+        given = self.source if isinstance(self.source, Mapping) else {LONE_SOURCE: {"path": self.source}}
+        if not given:
+            raise ConfigError("`source` is an empty mix: name at least one source")
+        found = {}
+        for name, entry in sorted(given.items(), key=lambda item: str(item[0])):
+            if not isinstance(entry, Mapping) or "path" not in entry:
+                raise ConfigError(f'source {name!r} must be like {{"path": ..., "weight": 0.5}}')
+            found[str(name)] = convert({**shared, **entry}, SourceConfig, f"source {name!r}: ")
+        return found
+
+
+def make_config(settings: Mapping[str, Any]) -> Config:
+    settings = dict(settings)
+    objective = settings["objective"] = _mode("objective", settings.get("objective", "causal"), AnyObjective)
+    settings["packing"] = _mode("packing", settings.get("packing", objective.default_packing), AnyPacking)
+    return convert(settings, Config)
+
+
+def _mode(setting: str, given: Any, union: Any) -> Any:
+    """A name, or a mapping of `kind` and that kind's options."""
+    kinds = {kind.__struct_config__.tag: kind for kind in get_args(union)}
+    options = dict(given) if isinstance(given, Mapping) else {"kind": given}
+    if not isinstance(options.get("kind"), str) or options["kind"] not in kinds:
+        raise ConfigError(f"{setting}: the kind {options.get('kind')!r} is unknown; use one of {list(kinds)}")
+    return convert(options, kinds[options.pop("kind")], f"{setting}: ")
+
+
+def convert(settings: Mapping[str, Any], schema: type[T], context: str = "") -> T:
+    known = schema.__struct_fields__
+    for name in settings:
+        if name not in known:
+            alike = difflib.get_close_matches(str(name), known, 1)
+            remedy = f"did you mean `{alike[0]}`?" if alike else f"the settings are {', '.join(known)}"
+            raise ConfigError(f"{context}`{name}` is not a setting; {remedy}")
+    plain = {name: _plain(value) for name, value in settings.items()}
+    try:
+        return msgspec.convert(plain, schema, strict=False)  # YAML reads 1e9 as text
+    except msgspec.ValidationError as error:
+        problem, _, path = str(error).partition(" - at `$.")
+        if isinstance(error.__cause__, ConfigError):
+            raise ConfigError(f"{context}{error.__cause__}") from None
+        name = re.split(r"\W", path)[0]
+        given = f"{name}={settings[name]!r:.200}: " if name in settings and name != "storage_options" else ""
+        choices = _choices(get_type_hints(schema).get(name))
+        raise ConfigError(f"{context}{given or f'{name}: '.lstrip(': ')}{problem}{choices}") from None
+
+
+def _choices(annotation: Any) -> str:
+    def words(kind: Any) -> list[str]:
+        return (
+            [kind] if isinstance(kind, str) else [word for inner in get_args(kind) for word in words(inner)]
+        )
+
+    return f"; use one of {words(annotation)}" if words(annotation) else ""
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def read_yaml(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A file's settings, then those under `splits` for the chosen split, then the overrides."""
+    try:
+        settings = yaml.safe_load(Path(path).read_bytes())
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a secret
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
+    splits = settings.pop("splits", {}) if isinstance(settings, dict) else None
+    if not isinstance(splits, dict) or not all(isinstance(own, dict) for own in splits.values()):
+        raise ConfigError(f"{path} must map settings to values, and `splits` must map names to settings")
+    split = overrides.get("split", settings.get("split", "train"))
+    if split != settings.get("split", "train"):
+        settings = {name: value for name, value in settings.items() if name not in _TRAINING_ONLY}
+    own = splits.get(split, {})
+    if "source" in own and split != "train":  # files of its own, rather than a share of the training files
+        own, overrides = {"split": "all", **own}, {k: v for k, v in overrides.items() if k != "split"}
+    for layer in (own, overrides):
+        if layer.keys() & {"steps", "num_tokens", "epochs"}:
+            settings.update(steps=None, num_tokens=None, epochs=None)
+        settings.update(layer)
+    return settings

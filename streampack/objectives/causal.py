@@ -1,0 +1,75 @@
+"""Next-token prediction, with each segment isolated the way transformers expects."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from streampack.objectives import base
+from streampack.objectives.base import Arrays, Objective, RowKeys
+from streampack.packing import Frame, Packing
+from streampack.tokenize import Tokenizer
+from streampack.tokens import CONTEXT, PADDING, SPECIAL, ranges
+
+_SHORT_SEGMENT = 256  # below this mean length, arithmetic beats a copy for each segment
+_COUNTING = np.arange(1 << 17)
+
+
+class Causal(Objective, tag="causal", frozen=True):
+    isolate: bool = True
+    shift: bool = False
+    loss_on_special: bool = True
+    token_type_ids: bool = False
+
+    def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
+        return replace(frame, extra_column="next token") if self.shift else frame
+
+    def batches(
+        self, rows: np.ndarray, batch_size: int, frame: Frame, tokenizer: Tokenizer, row_keys: RowKeys
+    ) -> Iterator[Arrays]:
+        rows, widths = base.narrowed(rows, batch_size, frame)
+        ids, starts = base.ids_of(rows), base.segment_starts(rows)
+        labels = ids.copy()
+        labels.ravel()[starts if self.isolate else np.s_[:: rows.shape[1]]] = self.ignore_index
+        unscored = PADDING | CONTEXT | (0 if self.loss_on_special else SPECIAL)
+        if has_unscored := np.bitwise_or.reduce(rows, axis=None) & unscored:
+            np.putmask(labels, rows & unscored != 0, self.ignore_index)
+
+        arrays = {"input_ids": ids, "labels": labels}
+        if self.shift:
+            rows = rows[:, :-1]
+            arrays, starts = {"inputs": ids[:, :-1], "targets": labels[:, 1:]}, base.segment_starts(rows)
+        if self.token_type_ids:
+            arrays["token_type_ids"] = base.segment_numbers(rows)
+        lengths = np.append(starts[1:], rows.size) - starts
+        if frame.pad_to:
+            arrays["attention_mask"] = base.attention_mask(rows)
+        elif self.isolate:
+            arrays["position_ids"] = positions(lengths).reshape(rows.shape)
+        boundaries = variable_length_keys(starts, lengths, batch_size * rows.shape[1])
+
+        may_be_empty = not self.shift and (has_unscored or len(starts) >= batch_size * rows.shape[1])
+        for batch in base.split(arrays, widths, batch_size):
+            if "position_ids" in batch:
+                # With a cache, transformers does not look for packed rows.
+                batch.update(next(boundaries), use_cache=False)
+            if may_be_empty and (batch["labels"] == self.ignore_index).all():
+                batch["num_items_in_batch"] = 1  # transformers then divides by this, not by zero
+            yield batch
+
+
+def positions(lengths: np.ndarray) -> np.ndarray:
+    if lengths.sum() < _SHORT_SEGMENT * len(lengths) or lengths.max() > len(_COUNTING):
+        return ranges(0, lengths)
+    return np.concatenate([_COUNTING[:length] for length in lengths.tolist()])
+
+
+def variable_length_keys(starts: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> Iterator[Arrays]:
+    """For each batch, the boundaries that flash attention needs, over its flattened rows."""
+    firsts = (starts % batch_tokens == 0).nonzero()[0]
+    longest = np.maximum.reduceat(lengths, firsts).tolist()
+    edges = np.append(starts, starts[-1] + lengths[-1]).astype(np.int32)
+    stops = [*firsts[1:].tolist(), len(starts)]
+    for first, stop, most in zip(firsts.tolist(), stops, longest, strict=True):
+        bounds = edges[first : stop + 1] - edges[first]
+        yield {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": most, "max_length_k": most}

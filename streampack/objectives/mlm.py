@@ -1,0 +1,154 @@
+"""Masked language modelling. A row's mask is a hash of its step and slot, so it replays anywhere."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Annotated, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+
+from streampack import keyed
+from streampack.errors import ConfigError
+from streampack.objectives import base
+from streampack.objectives.base import Arrays, Objective, RowKeys
+from streampack.objectives.causal import positions
+from streampack.packing import Frame, Packing, Window
+from streampack.tokenize import Tokenizer
+from streampack.tokens import PADDING, SEGMENT, SPECIAL
+
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+# How likely a span is to be longer than 0, 1, ... 9 tokens: geometric, cut off at 10, as in SpanBERT.
+_SPAN_SURVIVAL = (0.8 ** np.arange(10) - 0.8**10) / (1 - 0.8**10)
+
+
+class MaskedLM(Objective, tag="mlm", frozen=True):
+    probability: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.15
+    mask_share: Share = 0.8  # of the selected tokens; what these two shares leave stays as it is
+    random_share: Share = 0.1
+    unit: Literal["token", "word", "span"] = "token"
+    mask_token: str | int | None = None
+    isolate: bool = False
+    first_position: Annotated[int, msgspec.Meta(ge=0)] | None = None
+
+    def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
+        if self.mask_share + self.random_share > 1 + 1e-9:
+            raise ConfigError("objective: `mask_share` and `random_share` add up to more than 1; lower one")
+        if isinstance(packing, Window):
+            raise ConfigError(
+                "`window` scores each target once, which only `causal` can: use `concat` with `mlm`"
+            )
+        self._mask_id(tokenizer)
+        return replace(frame, style="segment" if self.isolate else "row")
+
+    def _mask_id(self, tokenizer: Tokenizer) -> int:
+        found = tokenizer.resolve("objective: mask_token", self.mask_token, "mask")
+        if found is None:
+            raise ConfigError("the tokenizer has no mask token: set the objective's `mask_token`")
+        return found
+
+    def batches(
+        self, rows: np.ndarray, batch_size: int, frame: Frame, tokenizer: Tokenizer, row_keys: RowKeys
+    ) -> Iterator[Arrays]:
+        rows, widths = base.narrowed(rows, batch_size, frame)
+        ids, mask_id = base.ids_of(rows), self._mask_id(tokenizer)
+        vocabulary = _vocabulary(tokenizer, (frame.bos, frame.eos, frame.pad, mask_id), self.unit == "word")
+        bits = _token_bits(row_keys(), rows.shape[1])
+
+        at = self._select(bits, rows, ids, vocabulary).ravel().nonzero()[0]
+        originals = ids.ravel()[at]
+        is_eligible = vocabulary.is_ordinary[originals] & (rows.ravel()[at] & (SPECIAL | PADDING) == 0)
+        at, originals = at[is_eligible], originals[is_eligible]
+        labels = np.full(ids.shape, self.ignore_index)
+        labels.ravel()[at] = originals
+
+        fate = keyed.hashes(0, bits.ravel()[at])
+        draw = fate.astype(np.uint32)
+        is_masked = draw < _threshold(self.mask_share)
+        is_random = ~is_masked & (draw < _threshold(self.mask_share + self.random_share))
+        inputs = np.where(is_masked, mask_id, originals)
+        inputs[is_random] = vocabulary.ordinary[(fate[is_random] >> 32) % len(vocabulary.ordinary)]
+        ids.ravel()[at] = inputs
+
+        arrays = {"input_ids": ids, "labels": labels, "attention_mask": base.attention_mask(rows)}
+        if not self.isolate or frame.pad_to:
+            return base.split(arrays, widths, batch_size)
+        return self._isolated(arrays, rows, widths, batch_size, tokenizer)
+
+    def _select(
+        self, bits: np.ndarray, rows: np.ndarray, ids: np.ndarray, words: "_Vocabulary"
+    ) -> np.ndarray:
+        if self.unit == "token":
+            return bits < _threshold(self.probability)
+        columns = np.arange(rows.shape[1], dtype=np.int32)
+        if self.unit == "word":
+            is_start = words.starts_word[ids] | (rows >= SEGMENT)
+            is_start[:, 1:] |= words.ends_word[ids[:, :-1]]
+            heads = np.maximum.accumulate(is_start * columns, axis=1)
+            return np.take_along_axis(bits, heads, axis=1) < _threshold(self.probability)
+        # The lower the draw that starts a span, the longer the span.
+        limits = (_span_rate(self.probability) * _SPAN_SURVIVAL * 2**32).astype(np.int64).tolist()
+        is_selected = bits < limits[0]
+        for distance, limit in enumerate(limits[1:], 1):
+            is_selected[:, distance:] |= bits[:, :-distance] < limit
+        return is_selected
+
+    def _isolated(
+        self, arrays: Arrays, rows: np.ndarray, widths: list[int], batch_size: int, tokenizer: Tokenizer
+    ) -> Iterator[Arrays]:
+        first = tokenizer.first_position if self.first_position is None else self.first_position
+        starts = base.segment_starts(rows)
+        arrays["position_ids"] = positions(np.diff(starts, append=rows.size)).reshape(rows.shape) + first
+        arrays["attention_mask"] = base.segment_numbers(rows)
+        for batch in base.split(arrays, widths, batch_size):
+            yield {**batch, "attention_mask": base.additive_mask(batch["attention_mask"], is_causal=False)}
+
+
+def _threshold(probability: float) -> int:
+    return round(probability * 2**32)
+
+
+@lru_cache(8)
+def _column_bits(width: int) -> np.ndarray:
+    return keyed.hashes(0, np.arange(1, width + 1)).astype(np.uint32)
+
+
+def _token_bits(row_keys: np.ndarray, width: int) -> np.ndarray:
+    """32 random bits for each token (MurmurHash3's finalizer; 64-bit products would not vectorize)."""
+    bits = row_keys.astype(np.uint32)[:, None] ^ _column_bits(1 << width.bit_length())[:width]
+    bits *= np.uint32(0x85EBCA6B)
+    bits ^= bits >> 13
+    bits += (row_keys >> 32).astype(np.uint32)[:, None]
+    bits *= np.uint32(0xC2B2AE35)
+    bits ^= bits >> 16
+    return bits
+
+
+@lru_cache
+def _span_rate(probability: float) -> float:
+    """How often a span must start for overlapping spans to cover this share."""
+    rates = np.linspace(0, 1, 10_001)
+    covered = 1 - np.prod(1 - rates[:, None] * _SPAN_SURVIVAL, axis=1)
+    return round(float(np.interp(probability, covered, rates)), 6)
+
+
+class _Vocabulary(NamedTuple):
+    is_ordinary: np.ndarray
+    ordinary: np.ndarray
+    starts_word: np.ndarray
+    ends_word: np.ndarray
+
+
+@lru_cache(4)
+def _vocabulary(tokenizer: Tokenizer, special: tuple[int | None, ...], with_words: bool) -> _Vocabulary:
+    is_ordinary = np.ones(tokenizer.size, bool)
+    is_ordinary[[token for token in (*tokenizer.controls.values(), *special) if token is not None]] = False
+    pieces = tokenizer.pieces if with_words else []
+
+    def is_in_word(byte: bytes) -> bool:
+        return byte.isalnum() or byte >= b"\x80"
+
+    starts_word = np.array([not is_in_word(piece[:1]) for piece in pieces], bool)
+    ends_word = np.array([not is_in_word(piece[-1:]) and piece != b" " for piece in pieces], bool)
+    return _Vocabulary(is_ordinary, np.flatnonzero(is_ordinary), starts_word, ends_word)

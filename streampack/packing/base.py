@@ -1,0 +1,127 @@
+"""What a packing is.
+
+A lane's packed slices, end to end, are one long array, and a *tick* is a position in it. For packings
+that cut a stream a tick is a token, and for the others it is a row. Either way a row is read from a
+range of ticks, so one lane, one cursor and one count serve them all.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal, Protocol
+
+import msgspec
+import numpy as np
+
+from streampack.tokens import PADDING, SEGMENT, SPECIAL, Tokens, offsets_of
+
+Positive = Annotated[int, msgspec.Meta(ge=1)]
+Overflow = Literal["split", "truncate", "drop", "error"]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The shape of a row, and where BOS and EOS go, as the objective needs them."""
+
+    seq_len: int
+    bos: int | None
+    eos: int | None
+    pad: int
+    # Around each document, around each segment, or BOS at the row's head and EOS after each segment.
+    style: Literal["document", "segment", "row"] = "document"
+    extra_column: Literal[None, "next token", "label"] = None
+    overflow: Overflow = "split"  # unless the packing says otherwise
+    pad_to: int | None = None  # narrow each batch to a multiple of this, and give it an attention mask
+
+    @property
+    def width(self) -> int:
+        return self.seq_len + (self.extra_column is not None)
+
+    @property
+    def room(self) -> int:
+        """The tokens of a row that BOS and EOS leave."""
+        return self.seq_len - (self.bos is not None) - (self.eos is not None)
+
+    def padding(self, shape: int | tuple[int, int], dtype: np.dtype | type = np.uint32) -> np.ndarray:
+        return np.full(shape, self.pad | PADDING, dtype)
+
+
+class Packed(Protocol):
+    """A packed slice, as an array whose first axis is ticks."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, ticks: slice, /) -> np.ndarray: ...
+
+
+@dataclass
+class Setting:
+    """What a lane tells a packing about the slice at hand."""
+
+    counts: Counter[str]
+    first_tick: int = 0
+    rows_per_step: int = 1  # that the lane gives to each of its steps
+    key: int = 0  # the same in every lane
+
+
+class TooLong(Exception):
+    """Raised with the index of a document, and its length, when `overflow` is "error"."""
+
+
+class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, frozen=True):
+    keeps_documents_whole: ClassVar[bool] = False
+
+    @property
+    def kind(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def needs_fixed_batch(self) -> bool:
+        """Whether its rows make sense only at the global batch size that they started with."""
+        return False
+
+    def adapt(self, frame: Frame) -> Frame:
+        """Apply this packing's options to the frame, or raise ConfigError."""
+        return frame
+
+    def slice_bytes(self, frame: Frame) -> int:
+        """How much text to tokenize and pack at once."""
+        return 512 << 10
+
+    def tokenize(self, documents: list[bytes], encode: Callable[[list[bytes]], Tokens]) -> Tokens:
+        return encode(documents)
+
+    def pack(self, tokens: Tokens, frame: Frame, setting: Setting) -> Packed:
+        raise NotImplementedError
+
+    def ticks_per_row(self, frame: Frame) -> int:
+        return 1
+
+    def lookahead(self, frame: Frame) -> int:
+        """The ticks that a row reads beyond those it consumes."""
+        return 0
+
+    def usable_ticks(self, num_ticks: int, frame: Frame) -> int:
+        """Rows start below this tick, in a lane that has `num_ticks`."""
+        return num_ticks
+
+    def rows(self, ticks: np.ndarray, num_rows: int, frame: Frame, starts_lane: bool) -> np.ndarray:
+        return ticks
+
+
+def framed(tokens: Tokens, bos: int | None, eos: int | None, has_bos: np.ndarray | None = None) -> Tokens:
+    """Put BOS before each sequence, or each that `has_bos`, and EOS after each. Always a copy."""
+    before = np.full(len(tokens.offsets) - 1, bos is not None) & (True if has_bos is None else has_bos)
+    offsets = tokens.offsets + offsets_of(before.astype(np.int64) + (eos is not None))
+    ids, is_text = np.empty(offsets[-1], tokens.ids.dtype), np.ones(offsets[-1], bool)
+    for token, positions in ((bos, offsets[:-1][before]), (eos, offsets[1:] - 1)):
+        if token is not None:
+            ids[positions], is_text[positions] = token | SPECIAL, False
+    ids[is_text] = tokens.ids
+    return Tokens(ids, offsets)
+
+
+def start_padding(rows: np.ndarray, lengths: np.ndarray) -> None:
+    """Make each row's padding a segment of its own."""
+    short = np.flatnonzero(lengths < rows.shape[1])
+    rows[short, lengths[short]] |= SEGMENT

@@ -1,0 +1,101 @@
+"""Rows of whole consecutive sentences or lines, with BOS at the head and EOS after each document's share.
+
+Texts are cut before they are tokenized, since most tokenizers drop the line ends that mark a cut.
+A cut goes before white space, where tokenizers split anyway.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from streampack.errors import ConfigError
+from streampack.packing.base import Frame, Packed, Packing, Setting
+from streampack.packing.whole import Pieces, cut, lay_out, overhead
+from streampack.records import Ids
+from streampack.tokens import Tokens, offsets_of
+
+_ENDS_BEFORE_SPACE = ".!?…।॥؟۔"
+_ENDS = "。！？"  # in scripts that leave no space after them
+_CLOSERS = "\"')]”’»」』）》"
+_MARGIN = 16
+
+
+class Sentences(Packing, tag="sentences", frozen=True):
+    unit: Literal["sentence", "line"] = "sentence"
+    across_documents: bool = True
+
+    def adapt(self, frame: Frame) -> Frame:
+        if frame.style == "segment":
+            raise ConfigError(
+                "`sentences` frames rows, and mlm's `isolate` frames documents: use `greedy` with it"
+            )
+        return replace(frame, style="row")
+
+    def tokenize(self, documents: list[bytes], encode: Callable[[list[bytes]], Tokens]) -> Tokens:
+        if Ids in map(type, documents):
+            raise ConfigError(
+                "`sentences` needs text, and this corpus is already tokenized: use another packing"
+            )
+        text = b"".join([*documents, bytes(_MARGIN)])
+        starts = offsets_of(np.fromiter(map(len, documents), np.int64, len(documents)))
+        cuts = _cuts(text, starts, self.unit)
+        edges = cuts.tolist()
+        tokens = encode([text[start:stop] for start, stop in zip(edges, edges[1:], strict=False)])
+        return Tokens(tokens.ids, tokens.offsets[cuts.searchsorted(starts)], cuts=tokens.offsets)
+
+    def pack(self, tokens: Tokens, frame: Frame, setting: Setting) -> Packed:
+        assert tokens.cuts is not None
+        # Only a sentence that is longer than a row is cut inside.
+        edges = np.append(cut(tokens.cuts, frame.room).starts, len(tokens.ids))
+        # Counted in slots, a document costs one more for the EOS that closes its share of a row.
+        per_document = overhead(frame)[0] if self.across_documents else frame.seq_len
+        opens = edges + per_document * (tokens.offsets.searchsorted(edges, "right") - 1)
+        closes = edges + per_document * (tokens.offsets.searchsorted(edges, "left") - 1)
+        following = (closes.searchsorted(opens + frame.room, "right") - 1).tolist()
+        firsts = [0]
+        while firsts[-1] < len(edges) - 1:
+            firsts.append(following[firsts[-1]])
+
+        bounds = np.union1d(edges[firsts], tokens.offsets)
+        documents = tokens.offsets.searchsorted(bounds[:-1], "right") - 1
+        pieces = Pieces(bounds[:-1], np.diff(bounds), documents, tokens.offsets[documents] == bounds[:-1])
+        return lay_out(tokens, pieces, bounds.searchsorted(edges[firsts]), frame)
+
+
+def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
+    """Byte offsets, found with array operations: a regular expression would be slower than the tokenizer."""
+    data = np.frombuffer(text, np.uint8)
+    # The four bytes at each offset, to compare with whole characters.
+    words = np.ndarray(len(data) - 3, "<u4", data, strides=1)
+    is_space = data <= ord(" ")
+    line_ends = np.flatnonzero(data == ord("\n"))
+    line_ends = line_ends[data[line_ends - 1] != ord("\n")]
+    for at in np.flatnonzero(is_space[line_ends - 1]).tolist():
+        start = int(line_ends[at - 1]) if at else 0
+        line_ends[at] = start + len(text[start : line_ends[at]].rstrip())
+    found = [document_starts, line_ends]
+    if unit == "sentence":
+        may_end = np.flatnonzero(
+            (data == ord(".")) | (data == ord("!")) | (data == ord("?")) | (data >= 0xD8)
+        )
+        for ends, needs_space in ((_ENDS_BEFORE_SPACE, True), (_ENDS, False)):
+            sizes = _sizes_of(ends, words[may_end])
+            stops = (may_end + sizes)[sizes > 0]
+            for _ in range(3):
+                stops += _sizes_of(_CLOSERS + _ENDS, words[stops])
+            is_lower_case = data[stops + 1] - np.uint8(ord("a")) < 26  # as after "e.g."
+            found.append(stops[is_space[stops] & ~is_lower_case] if needs_space else stops)
+    return np.unique(np.minimum(np.concatenate(found), document_starts[-1]))
+
+
+def _sizes_of(characters: str, words: np.ndarray) -> np.ndarray:
+    """The length of the character that each word starts with if it is one of these, else 0."""
+    sizes = np.zeros(len(words), np.int64)
+    for size in (1, 2, 3):
+        starts = words & (1 << 8 * size) - 1
+        for encoded in map(str.encode, characters):
+            if len(encoded) == size:
+                sizes[starts == int.from_bytes(encoded, "little")] = size
+    return sizes
