@@ -1,0 +1,111 @@
+"""The reads of one iteration. Remote ones run ahead in a thread pool, and through the cache."""
+
+import logging
+import threading
+import time
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any, Self, TypeVar
+
+from streampack.storage import store
+from streampack.storage.cache import Cache
+from streampack.storage.failures import Cancelled
+from streampack.storage.store import Attempts, File
+
+log = logging.getLogger("streampack")
+T = TypeVar("T")
+
+_CONCURRENT_REQUESTS = 48
+_AHEAD_BYTES = 128 << 20  # shared by all the files that are read from start to end
+_REMEMBERED = 1024
+
+
+class Reader(Attempts):
+    def __init__(self, cache: Cache | None = None) -> None:
+        super().__init__()
+        self._cache = cache
+        self._pool = ThreadPoolExecutor(_CONCURRENT_REQUESTS, "streampack-read")
+        self._remembered: OrderedDict[Hashable, tuple[threading.Lock, list[Any]]] = OrderedDict()
+        self.num_streams = 0
+        _live.add(self)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancelled.set()
+        self._pool.shutdown(cancel_futures=True)
+
+    def check(self) -> None:
+        if self.cancelled.is_set():
+            raise Cancelled
+
+    @property
+    def ahead_bytes(self) -> int:
+        """How far one stream may read ahead."""
+        return min(32 << 20, _AHEAD_BYTES // max(1, self.num_streams))
+
+    def read(self, file: File, start: int, stop: int, identity: str = "") -> bytes:
+        """`identity` tells a file from others of its name and size, where it has no version."""
+        identity = file.version or identity
+        cache = self._cache if identity and not file.store.is_local else None
+        key = f"{file.path} {identity} {file.size} {start} {stop}" if cache else ""
+        if cache and (data := cache.get(key)) is not None:
+            self.count("cache_hits")
+            return data
+        data = file.store.read(file, start, stop, self)
+        self.count("bytes_read", len(data))
+        if cache:
+            cache.put(key, data)
+        return data
+
+    def ahead(self, file: File, fetch: Callable[[], T]) -> Callable[[], T]:
+        """Start `fetch` now if the file is remote. Calling the result waits for it."""
+        if file.store.is_local:
+            return fetch
+        running = self._pool.submit(fetch)
+
+        def result() -> T:
+            began = time.monotonic()
+            while not wait([running], store.STALL_SECONDS).done:
+                log.warning("waiting %.0f s for %s", time.monotonic() - began, file.name)
+            return running.result()
+
+        return result
+
+    def map(self, work: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
+        """Long work that uses this reader, in threads that an error or Ctrl-C stops promptly."""
+        pool = ThreadPoolExecutor(max(1, threads), "streampack-work")
+        try:
+            return list(pool.map(work, items))
+        except BaseException:
+            self.cancelled.set()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+        """A file's index, made once however many threads ask for it."""
+        with self._lock:
+            lock, made = self._remembered.setdefault(key, (threading.Lock(), []))
+            self._remembered.move_to_end(key)
+            if len(self._remembered) > _REMEMBERED:
+                self._remembered.popitem(last=False)
+        with lock:
+            if not made:
+                made.append(make())
+        return made[0]
+
+
+_live: weakref.WeakSet[Reader] = weakref.WeakSet()
+
+
+def _cancel_all() -> None:
+    for reader in list(_live):
+        reader.cancelled.set()
+
+
+# Python joins thread pools before it runs `atexit`, and a read might go on retrying for minutes.
+threading._register_atexit(_cancel_all)  # type: ignore[attr-defined]

@@ -1,0 +1,222 @@
+"""One fsspec location: calls to it are retried, can be cancelled, and fail with their true cause."""
+
+import asyncio
+import logging
+import os
+import random
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine
+from concurrent import futures
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fsspec
+
+from streampack.errors import ConfigError, DataError, StorageError, StreampackError
+from streampack.storage import failures, http
+from streampack.storage.failures import Cancelled, redact
+
+log = logging.getLogger("streampack")
+T = TypeVar("T")
+
+STALL_SECONDS = 10.0  # a wait this long is logged as a warning
+_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "http": "http"}
+_VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "mtime", "LastModified", "created")
+
+
+class Missing(StorageError):
+    """There is no such file."""
+
+
+@dataclass(eq=False)
+class Attempts:
+    """What the calls of one iteration share: their counters, and the signal to give up."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    cancelled: threading.Event = field(default_factory=threading.Event)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def count(self, name: str, amount: int = 1) -> None:
+        with self._lock:
+            self.counts[name] += amount
+
+    def take_counts(self) -> Counter[str]:
+        with self._lock:
+            counts, self.counts = self.counts, Counter()
+        return counts
+
+
+@dataclass(frozen=True)
+class File:
+    store: "Store"
+    path: str = field(repr=False)
+    size: int
+    version: str | None  # changes when the file is replaced; None where checksums guard it instead
+
+    @property
+    def name(self) -> str:
+        return self.store.name(self.path)
+
+
+class Store:
+    def __init__(
+        self, url: str, options: dict[str, Any] | None, timeout_seconds: float, retry_seconds: float
+    ) -> None:
+        self._url, self._options = url, options or {}
+        self._timeout_seconds, self._retry_seconds = timeout_seconds, retry_seconds
+        self._opened: dict[int, Any] = {}
+        self.protocol = url.partition("://")[0] if "://" in url else "file"
+        self.is_local = self.protocol in ("file", "local")
+        self.is_http = self.protocol in ("http", "https")
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_opened": {}}
+
+    @property
+    def fs(self) -> Any:
+        """Opened in each process, because a filesystem does not survive a fork."""
+        if os.getpid() not in self._opened:
+            try:
+                fs, _ = fsspec.core.url_to_fs(self._url, **{"use_listings_cache": False, **self._options})
+            except (ImportError, ValueError, TypeError) as error:
+                extra = _EXTRAS.get(self.protocol, _EXTRAS.get(self.protocol[:-1]))
+                remedy = f" Install streampack's `{extra}` extra." if isinstance(error, ImportError) else ""
+                message = f"cannot open {self._url}: {error}.{remedy if extra else ''}"
+                raise ConfigError(redact(message, self._options)) from None
+            self._opened[os.getpid()] = fs
+        return self._opened[os.getpid()]
+
+    def path(self, url: str) -> str:
+        return url if self.is_http else str(self.fs._strip_protocol(url))
+
+    def join(self, folder: str, name: str) -> str:
+        base, mark, query = folder.partition("?") if self.is_http else (folder, "", "")
+        return f"{base.rstrip('/')}/{name}{mark}{query}"
+
+    def name(self, path: str) -> str:
+        """The path as it may be shown."""
+        if self.is_http:
+            return redact(path.partition("?")[0])
+        return path if self.is_local else redact(self.fs.unstrip_protocol(path))
+
+    def stat(self, path: str) -> File | None:
+        """The file at `path`, or None for a folder."""
+        attempts = Attempts()
+        if self.is_http:
+            found = self.retry(path, lambda: self._await(http.stat(self.fs, path), attempts), attempts)
+            return File(self, path, *found)
+        return self.file(self.retry(path, lambda: self._call(attempts, "info", path), attempts), path)
+
+    def file(self, info: dict[str, Any], path: str) -> File | None:
+        if self.is_local and info.get("islink"):
+            info = self.retry(path, lambda: self.fs.info(os.path.realpath(path)))
+        return File(self, path, info["size"], _version(info)) if info["type"] != "directory" else None
+
+    def read(self, file: File, start: int, stop: int, attempts: Attempts) -> bytes:
+        def attempt() -> bytes:
+            data, size, version = self._read_once(file, start, stop, attempts)
+            if size != file.size or file.version not in (None, version):
+                raise DataError(
+                    f"{file.name} was cut or replaced: it should have {file.size:,} bytes"
+                    f"{f' and has {size:,}' if size != file.size else ' of another version'}. Restore it."
+                )
+            if len(data) != stop - start:
+                raise EOFError(f"got {len(data):,} of {stop - start:,} bytes")
+            return data
+
+        return self.retry(file.path, attempt, attempts) if start < stop else b""
+
+    def read_whole(self, path: str) -> bytes:
+        file = self.stat(path)
+        if file is None:
+            raise Missing(f"{self.name(path)} is a folder")
+        return self.read(file, 0, file.size, Attempts())
+
+    def _read_once(self, file: File, start: int, stop: int, attempts: Attempts) -> tuple[bytes, int, str]:
+        if self.is_local:
+            with open(file.path, "rb") as handle:
+                handle.seek(start)
+                data, status = handle.read(stop - start), os.fstat(handle.fileno())
+            return data, status.st_size, str(status.st_mtime)
+        if self.is_http:
+            return self._await(http.read(self.fs, file.path, start, stop), attempts)
+        try:
+            data = self._call(attempts, "cat_file", file.path, start=start, end=stop)
+        except Exception as error:
+            if "416" not in failures.describe(error):
+                raise
+            data = b""
+        if len(data) == file.size:  # the whole file, from a server that ignores Range
+            data = data[start:stop]
+        if file.version is None and len(data) == stop - start:
+            return data, file.size, ""
+        # No fsspec store says which version it read. If it is unchanged after the read, it was before.
+        info = self._call(attempts, "info", file.path)
+        return data, info["size"], _version(info)
+
+    def write(self, path: str, data: bytes) -> None:
+        """All or nothing, unlike a file from `fs.open`, which publishes what it has when it is closed."""
+
+        def attempt() -> None:
+            if not self.is_local:
+                self.fs.pipe_file(path, data)
+                return
+            partial = Path(f"{path}.{os.getpid()}.partial")
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_bytes(data)
+            partial.replace(path)
+
+        self.retry(path, attempt)
+
+    def retry(self, path: str, attempt: Callable[[], T], attempts: Attempts | None = None) -> T:
+        attempts, began, pause = attempts or Attempts(), time.monotonic(), 0.05
+        while True:
+            try:
+                return attempt()
+            except (StreampackError, Cancelled):
+                raise
+            except Exception as error:
+                cause = redact(failures.describe(error), self._options)
+                is_missing, may_pass = failures.is_missing(error), failures.may_pass(error)
+                wait = max(pause * (0.5 + random.random()), failures.retry_after_seconds(error))
+            # Raised outside the handler, so that no traceback carries the original and its signed URL.
+            waited = time.monotonic() - began
+            if is_missing:
+                raise Missing(f"{self.name(path)} is missing ({cause})")
+            if self.is_local or not may_pass:
+                raise StorageError(f"{self.name(path)}: {cause}")
+            if waited + wait > self._retry_seconds:
+                raise StorageError(
+                    f"{self.name(path)}: gave up after {waited:.0f} s (`retry_seconds`): {cause}"
+                )
+            level = logging.WARNING if waited + wait > STALL_SECONDS else logging.DEBUG
+            log.log(level, "retrying %s in %.1f s: %s", self.name(path), wait, cause)
+            attempts.count("retries")
+            if attempts.cancelled.wait(wait):
+                raise Cancelled
+            pause = min(2 * pause, 20)
+
+    def _call(self, attempts: Attempts, method: str, *args: Any, **options: Any) -> Any:
+        if self.fs.async_impl:
+            return self._await(getattr(self.fs, f"_{method}")(*args, **options), attempts)
+        return getattr(self.fs, method)(*args, **options)
+
+    def _await(self, call: Coroutine[Any, Any, T], attempts: Attempts) -> T:
+        running = asyncio.run_coroutine_threadsafe(
+            asyncio.wait_for(call, self._timeout_seconds), self.fs.loop
+        )
+        try:
+            while not futures.wait([running], 0.1).done:
+                if attempts.cancelled.is_set():
+                    raise Cancelled
+            return running.result()
+        finally:
+            running.cancel()
+
+
+def _version(info: dict[str, Any]) -> str:
+    # Listings and single look-ups differ in whether they quote an ETag.
+    return next((str(info[key]).strip('"') for key in _VERSION_KEYS if info.get(key) is not None), "")
