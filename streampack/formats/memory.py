@@ -1,0 +1,102 @@
+"""Records that are in no file: a sequence that the user holds, and seeded random documents."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+from urllib.parse import parse_qsl
+
+import msgspec
+import numpy as np
+
+from streampack import keyed
+from streampack.config import Natural, convert
+from streampack.errors import ConfigError
+from streampack.formats.base import CHUNK_BYTES, Chunk, Format, Wanted
+from streampack.packing.base import Positive
+from streampack.records import Record
+from streampack.storage import Reader
+from streampack.tokens import Tokens, offsets_of, ranges
+
+_SAMPLED = 1024
+
+
+class _Indexed(Format):
+    has_even_parts = True
+
+    def __init__(self, num_records: int, text_bytes: int) -> None:
+        self.num_records, self.text_bytes = num_records, text_bytes
+        self.num_parts = int(np.clip(round(text_bytes / CHUNK_BYTES), 1, num_records))
+
+    def span(self, part: int) -> range:
+        return range(
+            self.num_records * part // self.num_parts, self.num_records * (part + 1) // self.num_parts
+        )
+
+    def locate(self, part: int, index: int, reader: Reader) -> str:
+        return f"index {self.span(part)[index]}"
+
+
+class InMemory(_Indexed):
+    """Texts, lists of ids or dicts, in a sequence or a `datasets.Dataset`."""
+
+    name = "the records"
+
+    def __init__(self, items: Sequence[Any], text_field: str = "text") -> None:
+        if isinstance(items, str | bytes | Mapping) or not hasattr(items, "__getitem__") or not len(items):
+            raise ConfigError("`from_records` needs a non-empty sequence of texts, id lists or dicts")
+        self._items, self._text_field = items, text_field
+        places = np.unique(np.linspace(0, len(items) - 1, _SAMPLED).astype(int)).tolist()
+        sample = [msgspec.msgpack.encode(items[i], enc_hook=_plain, order="sorted") for i in places]
+        self._fingerprint = keyed.digest(len(items), sample)
+        super().__init__(len(items), sum(map(len, sample)) * len(items) // len(sample))
+
+    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+        span = self.span(part)
+        if hasattr(self._items, "column_names"):  # a Dataset is fast only by slices, which come as columns
+            columns: Any = self._items[span.start : span.stop]
+            yield [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        else:
+            yield [self._record(self._items[index]) for index in span]
+
+    def _record(self, item: Any) -> Record:
+        return dict(item) if isinstance(item, Mapping) else {self._text_field: item}
+
+    def fingerprint(self, reader: Reader | None) -> object:
+        return self._fingerprint
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+
+class SyntheticOptions(msgspec.Struct, forbid_unknown_fields=True):
+    documents: Positive = 10_000
+    length: Positive = 512  # the mean; lengths are spread evenly from 1 to twice this
+    seed: Natural = 0
+    device: str | None = None
+
+    @classmethod
+    def parse(cls, url: str) -> "SyntheticOptions":
+        return convert(dict(parse_qsl(url.removeprefix("synthetic://").lstrip("?"))), cls, "synthetic://: ")
+
+
+class Synthetic(_Indexed):
+    name = "synthetic://"
+
+    def __init__(self, url: str, vocabulary: np.ndarray) -> None:
+        self.options, self._vocabulary = SyntheticOptions.parse(url), vocabulary
+        super().__init__(self.options.documents, 4 * self.options.documents * self.options.length)
+
+    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+        span, length, seed = self.span(part), self.options.length, self.options.seed
+        numbers = np.arange(span.start, span.stop)
+        lengths = 1 + (keyed.uniform(keyed.key(seed, "lengths"), numbers) * (2 * length - 1)).astype(np.int64)
+        bits = keyed.hashes(keyed.key(seed, "tokens"), ranges(numbers * 2 * length, lengths))
+        ids = self._vocabulary[((bits >> 32) * len(self._vocabulary) >> 32).astype(np.int64)]
+        yield [{"input_ids": document} for document in Tokens(ids, offsets_of(lengths)).split()]
+
+    def fingerprint(self, reader: Reader | None) -> object:
+        return self.version
+
+    @property
+    def version(self) -> object:
+        return self.options.documents, self.options.length, self.options.seed

@@ -1,0 +1,62 @@
+"""streampack's own shards. A part is a block, which one ranged read fetches."""
+
+from collections.abc import Callable, Iterator
+
+import msgspec
+
+from streampack.formats.base import Chunk, Format, Wanted
+from streampack.records import Record, Texts
+from streampack.shards import blocks
+from streampack.shards.frames import SeekTable, table_bytes
+from streampack.shards.manifest import ShardEntry
+from streampack.storage import File, Reader, Store
+
+
+class Shard(Format):
+    has_even_parts = True
+
+    def __init__(self, store: Store, folder: str, entry: ShardEntry, text_field: str) -> None:
+        self.file = File(store, store.join(folder, entry.name), entry.num_bytes, None)
+        self.entry, self._text_field = entry, text_field
+        self.num_parts, self.text_bytes = entry.num_blocks, entry.text_bytes
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.file.name
+
+    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+        return self._read(part, reader.ahead(self.file, lambda: self._fetch(part, reader)), wanted)
+
+    def seek_table(self, data: bytes) -> SeekTable:
+        return SeekTable(data, self.entry.table_crc32, self.name, self.entry.name.endswith(".zst"))
+
+    def _fetch(self, part: int, reader: Reader) -> tuple[SeekTable, bytes]:
+        file, identity = self.file, self.entry.sha256
+        start = file.size - table_bytes(self.num_parts)
+        table = reader.remember(self, lambda: self.seek_table(reader.read(file, start, file.size, identity)))
+        return table, reader.read(file, *table.span(part), identity)
+
+    def _read(
+        self, part: int, fetch: Callable[[], tuple[SeekTable, bytes]], wanted: Wanted
+    ) -> Iterator[Chunk]:
+        table, frame = fetch()
+        block = table.open_frame(part, frame)
+        texts = blocks.unpack_texts(block)
+        if wanted.text_field in ("text", self._text_field) and all(texts):
+            yield Texts(texts)
+            return
+        records: list[Record] = msgspec.json.decode(b"[%b]" % b",".join(blocks.unpack_fields(block)))
+        for record, text in zip(records, texts, strict=True):
+            if text:
+                record["text"] = record[self._text_field] = text.decode()
+        yield list(records)
+
+    def locate(self, part: int, index: int, reader: Reader) -> str:
+        return f"block {part}, record {index + 1:,}"
+
+    def fingerprint(self, reader: Reader | None) -> object:
+        return self.entry.sha256
+
+    @property
+    def version(self) -> object:
+        return self.entry.sha256

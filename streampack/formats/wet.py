@@ -1,0 +1,53 @@
+"""Common Crawl's WET files: each `conversion` record is a page's text."""
+
+from collections.abc import Iterator
+from typing import IO
+
+from streampack import records
+from streampack.formats.base import Chunk, SequentialFormat, Wanted, chunked
+from streampack.records import BadRecord, Record
+
+_FIELDS = {
+    b"warc-record-id": "id",
+    b"warc-target-uri": "url",
+    b"warc-date": "date",
+    b"warc-identified-content-language": "language",
+}
+_MOST_HEADER_BYTES = 1 << 20
+
+
+class Wet(SequentialFormat):
+    extensions = ("wet",)
+
+    def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]:
+        return chunked(self._records(stream))
+
+    def _records(self, stream: IO[bytes]) -> Iterator[tuple[Record | BadRecord | None, int]]:
+        while line := stream.readline(_MOST_HEADER_BYTES):
+            if not line.strip():
+                continue
+            if not line.startswith(b"WARC/"):
+                raise OSError(f"expected a WARC header, and found {line[:40]!r}")
+            headers = {}
+            while (line := stream.readline(_MOST_HEADER_BYTES)).strip() and len(headers) < 1000:
+                name, _, value = line.partition(b":")
+                headers[name.lower()] = value.strip()
+            if not line or not headers.get(b"content-length", b"")[:20].isdigit():
+                raise EOFError("a record's header is incomplete")
+            size = int(headers[b"content-length"][:20])
+            if size > records.MAX_DOCUMENT_BYTES:
+                raise records.too_large(self.name)
+            body = stream.read(size)
+            if len(body) < size or stream.read(4) != b"\r\n\r\n":
+                raise EOFError("a record does not end where its header says")
+            yield (_record(headers, body) if headers.get(b"warc-type") == b"conversion" else None), size
+
+
+def _record(headers: dict[bytes, bytes], body: bytes) -> Record | BadRecord:
+    fields = {
+        field: headers[name].decode(errors="replace") for name, field in _FIELDS.items() if name in headers
+    }
+    try:
+        return {**fields, "text": records.decoded(body, "utf-8")}
+    except BadRecord as error:
+        return error
