@@ -1,0 +1,208 @@
+"""PackedDataset: the public face of a stream. It holds where the next iteration starts, and little else."""
+
+import logging
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Self
+
+import msgspec
+from torch.utils.data import IterableDataset, get_worker_info
+
+from streampack import advice, cores, ranks
+from streampack.batch import Batch, build_batches
+from streampack.config import make_config, read_yaml
+from streampack.errors import ConfigError, StateError
+from streampack.formats.memory import InMemory
+from streampack.loader import Loader
+from streampack.mailbox import Mailbox
+from streampack.stream import background, state
+from streampack.stream.deliver import Progress
+from streampack.stream.produce import Part
+from streampack.stream.resume import Setup
+from streampack.stream.schedule import Schedule
+from streampack.stream.seek import sought
+from streampack.stream.state import State
+
+log = logging.getLogger("streampack")
+
+StateDict = dict[str, Any]
+Producing = Callable[[], AbstractContextManager[Iterator[list[Part]]]]
+
+
+class PackedDataset(IterableDataset[Batch]):
+    """Whole batches from a corpus. docs/settings.md lists the settings."""
+
+    def __init__(self, source: Any, **settings: Any) -> None:
+        config = make_config({"source": source, **settings})
+        rank, world_size = ranks.find_position(config)
+        threads = cores.default_threads() if config.threads is None else config.threads
+        # Workers get a pickled copy of the dataset, and need neither of these.
+        self._process_group, config.process_group = config.process_group, None
+        self._setup = Setup(config, rank, world_size, threads)
+        config.tokenizer = None
+        self._progress = Progress(Schedule(self._setup, self._setup.beginning()))
+        self._mailbox = Mailbox((1 << 20) + 64 * self._schedule.num_cells)
+        self._start_at(self._schedule)
+        self._has_warned = False
+        advice.log_summary(self._schedule)
+
+    @classmethod
+    def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        settings = read_yaml(path, overrides)
+        if "source" not in settings:
+            raise ConfigError(f"{path} names no `source`")
+        return cls(**{str(name): value for name, value in settings.items()})
+
+    @classmethod
+    def from_records(cls, records: Sequence[Any], **settings: Any) -> Self:
+        """From texts, lists of ids or dicts, in a sequence or a `datasets.Dataset`."""
+        return cls(InMemory(records, settings.get("text_field", "text")), **settings)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The tokenizer as streampack runs it: it has `decode(ids)` and `size`."""
+        return self._setup.recipe.tokenizer
+
+    @property
+    def global_batch_size(self) -> int:
+        """Of the next step."""
+        return self._schedule.timeline.span(self._progress.state().step).global_batch_size
+
+    def loader(self, num_workers: int = 0, **options: Any) -> Loader:
+        """The same batches, made by worker processes. The options are those of a DataLoader."""
+        return Loader(self, num_workers, **options)
+
+    def __len__(self) -> int:
+        """The batches that `iter` will give on this rank."""
+        return self._schedule.num_batches()
+
+    def __iter__(self) -> Iterator[Batch]:
+        if worker := get_worker_info():
+            return self._in_worker(worker.id, worker.num_workers)
+        return self.iterate(lambda: background.running(self._schedule, self._setup.threads))
+
+    def iterate(self, producing: Producing) -> Iterator[Batch]:
+        """Batches from the given producers. A load, a seek or a new epoch takes effect at the next batch."""
+        self._warn_if_repeated()
+        self._mailbox.have_workers_run = False
+        self._progress = Progress(self._schedule)
+        return self._following(producing)
+
+    def _following(self, producing: Producing) -> Iterator[Batch]:
+        schedule = None
+        while schedule is not self._schedule:
+            schedule = self._schedule
+            self._progress = progress = Progress(schedule)
+            with producing() as parts:
+                for batch in _batches(progress, parts):
+                    yield batch
+                    if schedule is not self._schedule:
+                        break
+                else:
+                    self._has_finished = True
+
+    def _in_worker(self, worker: int, num_workers: int) -> Iterator[Batch]:
+        """Under a plain DataLoader, workers take the micro-batches in turn."""
+        schedule, number = self.follow_parent(), self._mailbox.number
+        self._mailbox.have_workers_run = True
+        turn, num_turns = schedule.start.turn or (worker, schedule.useful_workers(num_workers))
+        self._progress, self._turns = Progress(schedule), (turn, num_turns)
+        if schedule.start.turn:
+            self._seen = -1  # a state that StatefulDataLoader gave this worker serves one iteration
+
+        def batches(progress: Progress) -> Iterator[Batch]:
+            with background.running(schedule, min(1, self._setup.threads), turn, num_turns) as parts:
+                for batch in _batches(progress, parts, turn, num_turns):
+                    if self._mailbox.number != number:
+                        raise StateError(
+                            "the position changed while a DataLoader's workers ran: call iter() again"
+                        )
+                    self._turns = num_turns - 1, num_turns
+                    yield batch
+
+        return batches(self._progress) if turn < num_turns else iter(())
+
+    def follow_parent(self) -> Schedule:
+        """In a worker: the schedule that the parent process has now."""
+        if self._seen != self._mailbox.number:
+            self._seen, start = self._mailbox.number, self._mailbox.read()
+            self._progress = Progress(Schedule(self._setup, start))
+        return self._schedule
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self._progress.schedule
+
+    def _start_at(self, schedule: Schedule) -> None:
+        if not get_worker_info():
+            self._mailbox.post(schedule.start)
+        self._progress, self._seen = Progress(schedule), self._mailbox.number
+        self._turns, self._has_finished = schedule.start.turn, False
+
+    def _warn_if_repeated(self) -> None:
+        config = self._setup.config
+        if self._has_finished and config.shuffle and config.split == "train" and not self._has_warned:
+            self._has_warned = True
+            message = "this pass repeats the last one, in the same order; call set_epoch() before each pass"
+            warnings.warn(message, stacklevel=4)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Start from the beginning in another order. The current epoch's number changes nothing."""
+        if epoch < 0:
+            raise ConfigError(f"set_epoch({epoch}): epochs count from 0")
+        if epoch != self._schedule.start.epoch:
+            self._start_at(Schedule(self._setup, self._setup.beginning(int(epoch), self._schedule.start)))
+
+    def seek(self, step: int) -> None:
+        """Start at this step. An endless stream replays the lanes to get there, without building batches."""
+        schedule = self._schedule
+        if not 0 <= step <= schedule.end_step:
+            raise StateError(f"cannot seek to step {step:,}: the stream has {schedule.end_step:,} steps")
+        self._start_at(sought(schedule, self._progress.state(), int(step)))
+
+    def state_dict(self, batch: Batch | None = None) -> StateDict:
+        """This rank's state after the last batch that it gave, or after `batch`."""
+        if batch is not None:
+            delivery, num_rows = batch.origin
+            return state.encode(delivery.state_after(num_rows))
+        if get_worker_info():
+            return state.encode(msgspec.structs.replace(self._progress.state(), turn=self._turns))
+        if self._mailbox.have_workers_run:
+            raise StateError(
+                "a plain DataLoader's workers have run, and this process cannot know how far. Use "
+                "`dataset.loader(num_workers=...)`, or torchdata's StatefulDataLoader and its `state_dict`."
+            )
+        return state.encode(self._progress.state())
+
+    def gather_state_dict(self, batch: Batch | None = None) -> StateDict:
+        """All ranks' states as one, which resumes on any topology. Every rank must call it."""
+        gathered = ranks.gather(self.state_dict(batch), self._process_group, self._setup.world_size)
+        return state.encode(state.decode(gathered))
+
+    def load_state_dict(self, states: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        """Start from one state, or from a list of the ranks' own."""
+        loaded: State = state.decode(states)
+        if loaded.turn and not get_worker_info():
+            raise StateError("this is one DataLoader worker's state: load it through its StatefulDataLoader")
+        self._start_at(Schedule(self._setup, self._setup.resumed(loaded)))
+
+    def stats(self) -> dict[str, Any]:
+        """Counts for this rank since `iter`, in all and for each source."""
+        return self._progress.stats()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_process_group": None, "_progress": Progress(self._schedule)}
+
+
+def _batches(
+    progress: Progress, parts: Iterator[list[Part]], turn: int = 0, num_turns: int = 1
+) -> Iterator[Batch]:
+    for delivery in progress.deliveries(parts, turn, num_turns):
+        progress.begin(delivery)
+        for batch in build_batches(delivery):
+            rows = batch.details.rows
+            progress.num_rows += len(rows)
+            progress.slots_given += rows.size
+            yield batch

@@ -1,0 +1,93 @@
+"""Worker processes that keep the state exact.
+
+Workers divide the lanes and send compact rows, and the parent builds the batches. So the parent
+knows every cursor, no lane is run twice, and a sixth of the bytes cross between processes.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from streampack.batch import Batch
+from streampack.errors import ConfigError
+from streampack.stream.produce import Part, Producer
+
+if TYPE_CHECKING:
+    from streampack.dataset import PackedDataset
+
+_OPTIONS = ("persistent_workers", "multiprocessing_context", "prefetch_factor", "worker_init_fn", "timeout")
+
+
+class Loader:
+    """Not a DataLoader, on purpose: frameworks take one apart and shard its batches again."""
+
+    def __init__(
+        self, dataset: "PackedDataset", num_workers: int, pin_memory: bool = False, **options: Any
+    ) -> None:
+        for name in options.keys() - _OPTIONS:
+            raise ConfigError(
+                f"loader() takes no `{name}`; its options are pin_memory, {', '.join(_OPTIONS)}"
+            )
+        self.dataset, self.num_workers = dataset, num_workers
+        self._pin_memory = pin_memory and torch.accelerator.is_available()
+        if num_workers:
+            # Its own generator, so that starting workers does not move the trainer's random state.
+            self._workers = DataLoader(
+                _Parts(dataset),
+                None,
+                num_workers=num_workers,
+                collate_fn=_unchanged,
+                generator=torch.Generator(),
+                **options,
+            )
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = self.dataset.iterate(self._producing) if self.num_workers else iter(self.dataset)
+        return (batch.pin_memory() for batch in batches) if self._pin_memory else batches
+
+    @contextmanager
+    def _producing(self) -> Iterator[Iterator[list[Part]]]:
+        count = min(self.num_workers, len(self.dataset.follow_parent().own_cells))
+        parts: Any = iter(self._workers)
+        try:
+            yield iter(lambda: list(islice(parts, count)), [])
+        except BaseException as error:
+            if not isinstance(error, GeneratorExit):
+                self._workers._iterator = None
+            raise
+        finally:
+            # A traceback keeps this frame, and would keep the workers with it.
+            if self._workers._iterator is None:
+                parts._shutdown_workers()
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def set_epoch(self, epoch: int) -> None:
+        self.dataset.set_epoch(epoch)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.dataset.state_dict()
+
+    def load_state_dict(self, states: Any) -> None:
+        self.dataset.load_state_dict(states)
+
+
+class _Parts(IterableDataset[Part]):
+    def __init__(self, dataset: "PackedDataset") -> None:
+        self._dataset = dataset
+
+    def __iter__(self) -> Iterator[Part]:
+        schedule, worker = self._dataset.follow_parent(), get_worker_info()
+        assert worker is not None
+        if cells := schedule.own_cells[worker.id :: worker.num_workers]:
+            with schedule.setup.reader() as reader:
+                yield from Producer(schedule, cells, reader).parts(schedule.draws())
+
+
+def _unchanged(part: Any) -> Any:
+    return part

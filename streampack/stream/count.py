@@ -1,0 +1,115 @@
+"""Count each lane's ticks, so that all ranks agree where a finite pass ends without talking.
+
+The price is tokenizing the corpus once. The result is cached, and notes where slices start, which
+lets a lane be opened at any tick.
+"""
+
+import logging
+from bisect import bisect_left
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import platformdirs
+from tqdm import tqdm
+
+from streampack import keyed
+from streampack.corpus.documents import check_mostly_good, nothing_kept
+from streampack.errors import ConfigError, StorageError
+from streampack.storage import Reader, Store
+from streampack.stream.lane import Lanes, Place
+
+log = logging.getLogger("streampack")
+
+MOST_UNCOUNTED_BYTES = 2 << 30
+_CACHE_VERSION = 1
+
+
+class LaneCount(msgspec.Struct):
+    num_ticks: int
+    places: list[Place]
+    counts: dict[str, int]
+
+    def place_before(self, tick: int) -> Place:
+        return self.places[max(0, bisect_left(self.places, tick, key=lambda place: place.tick) - 1)]
+
+
+def count_lane(lanes: Lanes, lane: int, reader: Reader, progress: tqdm | None = None) -> LaneCount:
+    places, counts, stop = [Place()], Counter[str](), 0
+    is_small = lanes.source.units.text_bytes <= MOST_UNCOUNTED_BYTES
+    for found in lanes.slices(lane, Place(), reader):
+        if found.place.tick > places[-1].tick and (is_small or not found.place.slice):
+            places.append(found.place)
+        counts.update(found.counts)
+        stop = found.stop
+        if progress is not None and not progress.disable:
+            progress.update(min(found.num_bytes, progress.total - progress.n))
+    return LaneCount(stop, places, counts)
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # tqdm's watchdog thread would outlive the bar
+
+
+def progress_bar(lanes: Lanes) -> tqdm:
+    total = lanes.source.units.text_bytes * (lanes.epochs or 1)
+    return _Bar(
+        desc="counting rows", total=total, unit="B", unit_scale=True, delay=1, leave=False, disable=None
+    )
+
+
+def counted(lanes: Lanes, threads: int, reader: Reader) -> list[LaneCount]:
+    if (cached := load(lanes)) is not None:
+        return cached
+    source = lanes.source
+    if source.units.text_bytes > MOST_UNCOUNTED_BYTES:
+        raise ConfigError(
+            f"a pass by `epochs` must first count the rows of {source.description}, which holds about "
+            f"{source.units.text_bytes / 2**30:,.0f} GB. Set `steps` or `num_tokens`, which need no count, or "
+            "count ahead of time with `streampack stats --exact CONFIG`."
+        )
+    with progress_bar(lanes) as progress:
+        found = reader.map(
+            lambda lane: count_lane(lanes, lane, reader, progress), range(lanes.layout.num_lanes), threads
+        )
+    return save(lanes, found)
+
+
+def _cache_path(lanes: Lanes) -> Path | None:
+    source, recipe = lanes.source, lanes.recipe
+    # Nothing shows that a function, or data in memory, is what it was.
+    if source.config.transform or source.units.version is None or recipe.tokenizer.version is None:
+        return None
+    name = keyed.digest(
+        (_CACHE_VERSION, source.fingerprint, source.units.version, source.config.on_error),
+        (recipe.fingerprint, recipe.tokenizer.version, lanes.layout, lanes.key, lanes.shuffle, lanes.epochs),
+        lanes.rows_per_step if recipe.packing.needs_fixed_batch else None,
+    )
+    return platformdirs.user_cache_path("streampack") / "counts" / f"{name}.json"
+
+
+def load(lanes: Lanes) -> list[LaneCount] | None:
+    if path := _cache_path(lanes):
+        with suppress(OSError, ValueError):
+            checksum, _, data = path.read_bytes().partition(b"\n")
+            if checksum.decode() == keyed.digest(data):
+                return msgspec.json.decode(data, type=list[LaneCount])
+    return None
+
+
+def save(lanes: Lanes, found: list[LaneCount]) -> list[LaneCount]:
+    """Check a whole count, and keep it for later runs."""
+    totals = Counter[str]()
+    for lane in found:
+        totals.update(lane.counts)
+    check_mostly_good(totals, 1, lanes.source.description)
+    if not any(lane.num_ticks for lane in found):
+        raise nothing_kept(totals, lanes.source.description)
+    if path := _cache_path(lanes):
+        data = msgspec.json.encode(found)
+        try:
+            Store(str(path), None, 1, 0).write(str(path), keyed.digest(data).encode() + b"\n" + data)
+        except StorageError as error:
+            log.warning("the count is not cached, and will be made again: %s", error)
+    return found

@@ -1,0 +1,91 @@
+"""A state: the position, what fixes the order, and a cursor for each lane. docs/formats.md specifies it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+
+from streampack.config import Natural
+from streampack.errors import StateError
+from streampack.stream.grid import Layout
+from streampack.stream.lane import Place
+from streampack.stream.timeline import Span
+
+VERSION = 1
+
+
+class Cursor(NamedTuple):
+    """A lane's next tick at the start of the step, and a slice from which that tick can be reached."""
+
+    lane: Natural
+    place: Place
+    offset: Natural
+
+    @property
+    def tick(self) -> int:
+        return self.place.tick + self.offset
+
+
+class SourceState(msgspec.Struct, array_like=True):
+    fingerprint: list[str]
+    layout: Layout
+    cursors: list[Cursor] | None  # None where no lane has started
+
+
+class State(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    epoch: Natural = 0  # from `set_epoch`
+    step: Natural = 0
+    rows: Natural = 0  # of this step, that each rank has had
+    world_size: int = 0  # given only within a step
+    weights: str = ""  # likewise
+    spans: list[Span]
+    skip_steps: list[tuple[Natural, Natural]] = []
+    settings: dict[str, str]
+    sources: dict[str, SourceState]
+    bound_epochs: int | None = None  # set once a finite pass has left the endless stream's order
+    turn: tuple[int, int] | None = None  # for a DataLoader worker: which of how many comes next
+
+
+def encode(state: State) -> dict[str, Any]:
+    """One string under a fixed key, which is what survives torch.distributed.checkpoint."""
+    return {"version": VERSION, "step": state.step, "stream": msgspec.json.encode(state).decode()}
+
+
+def decode(given: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> State:
+    """One state, or several ranks' states as one."""
+    states = [_decode_one(one) for one in (given if isinstance(given, list | tuple) else [given])]
+    if not states:
+        raise StateError("the list of states is empty")
+    first = states[0]
+    for other in states[1:]:
+        if _without_cursors(other) != _without_cursors(first):
+            raise StateError(
+                f"these states are not from one moment of one run (steps {first.step:,} and {other.step:,}). "
+                "Take each rank's state after the same batch."
+            )
+    for name, source in first.sources.items():
+        cursors = [cursor for state in states for cursor in state.sources[name].cursors or []]
+        if source.cursors is not None:
+            source.cursors = list({cursor.lane: cursor for cursor in sorted(cursors)}.values())
+    return first
+
+
+def _without_cursors(state: State) -> State:
+    sources = {name: msgspec.structs.replace(source, cursors=None) for name, source in state.sources.items()}
+    return msgspec.structs.replace(state, sources=sources)
+
+
+def _decode_one(given: Any) -> State:
+    if not isinstance(given, Mapping) or not {"version", "step", "stream"} <= given.keys():
+        raise StateError(
+            "this is not a streampack state: pass what `state_dict` or `gather_state_dict` returned"
+        )
+    if given["version"] != VERSION:
+        raise StateError(f"the state has version {given['version']!r}; upgrade streampack to load it")
+    try:
+        state = msgspec.json.decode(given["stream"], type=State)
+    except (ValueError, TypeError) as error:
+        raise StateError(f"the state is damaged: {error}") from None
+    if state.step != given["step"] or not state.spans:
+        raise StateError("the state is damaged: its step was changed. To move to another step, use `seek`.")
+    return state
