@@ -1,0 +1,126 @@
+"""The commands' flags. A flag that is left out leaves the setting's own default."""
+
+import argparse
+import json
+import re
+from typing import Any
+
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
+_CONDITION = re.compile(r"\s*(\S+?)(\s*(?:[=!<>]=|[<>=])\s*|\s+(?:not\s+)?in\s+)(.*\S)\s*")
+
+
+def _size(text: str) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*) ?([kmg]?)i?b?", text.lower())
+    if not found or not 2**10 <= (size := int(float(found[1]) * _UNITS[found[2]])) <= 2**32:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size from 1KB to 4GB, such as 256MB")
+    return size
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _value(text: str) -> Any:
+    """JSON if it is that, else the text itself."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text[1:-1] if len(text) > 1 and text[0] == text[-1] == "'" else text
+
+
+def _condition(text: str) -> list[Any]:
+    found = _CONDITION.fullmatch(text)
+    if not found:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 'score >= 3' or 'lang in [\"en\", \"de\"]'")
+    operator = " ".join(found[2].split())
+    return [found[1], "==" if operator == "=" else operator, _value(found[3])]
+
+
+def _options(text: str) -> dict[str, Any]:
+    if not isinstance(options := _value(text), dict):
+        raise argparse.ArgumentTypeError("it must be a JSON object")  # never echoed: it may hold a secret
+    return options
+
+
+def _add_storage(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--storage-options", type=_options, metavar="JSON", help="options for fsspec")
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reading").add_argument
+    add(
+        "--text-field", metavar="NAME", help='the field, column or tar member with the text (default: "text")'
+    )
+    add(
+        "--where",
+        type=_condition,
+        action="append",
+        metavar="CONDITION",
+        help="such as 'score >= 3'; repeatable",
+    )
+    add("--format", metavar="EXTENSION", help="such as jsonl, for files whose names do not tell")
+    add("--document", choices=("file", "paragraph", "line"), help="in plain text (default: file)")
+    add("--encoding", help="of text files (default: utf-8)")
+    add("--separator", help="of CSV files (default: found from the header)")
+    add("--split", help="train, validation, or a saved data set's own")
+    add("--holdout", type=float, metavar="SHARE", help="the share of validation")
+    add("--subsample", type=float, metavar="SHARE", help="the share of the split to use")
+    add("--on-error", choices=("raise", "skip"), help="for a bad record (default: raise)")
+    _add_storage(parser)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="streampack", description="Shard text, and look at what a model will see."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *examples: str) -> argparse.ArgumentParser:
+        epilog = "examples:\n" + "\n".join(f"  streampack {name} {example}" for example in examples)
+        return commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+
+    shard = command(
+        "shard",
+        "shuffle raw text into shards; if it is stopped, the same command finishes the job",
+        "raw/ --output data/corpus",
+        "'crawl/*.jsonl.gz' --output s3://bucket/corpus --where 'score >= 3'",
+    )
+    shard.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or brace patterns")
+    shard.add_argument("--output", "-o", required=True, metavar="DIR", help="a new folder, local or remote")
+    shard.add_argument(
+        "--shard-size", type=_size, metavar="SIZE", help="before compression (default: 16MB to 256MB)"
+    )
+    shard.add_argument(
+        "--level", type=int, choices=range(1, 23), default=3, metavar="1-22", help="of zstd (default: 3)"
+    )
+    shard.add_argument(
+        "--plain-tar", action="store_true", help="no compression, for other WebDataset readers"
+    )
+    shard.add_argument("--no-shuffle", action="store_true", help="keep the documents' order")
+    shard.add_argument("--seed", type=int, default=0, help="of the shuffle (default: 0)")
+    shard.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    shard.add_argument(
+        "--output-options", type=_options, metavar="JSON", help="in place of --storage-options"
+    )
+    _add_reading(shard)
+
+    verify = command("verify", "check every hash and count of a sharded corpus", "data/corpus")
+    verify.add_argument("folder", metavar="DIR")
+    _add_storage(verify)
+
+    for parallel in (shard, verify):
+        parallel.add_argument("--workers", type=_positive, metavar="N", help="processes (default: all cores)")
+        parallel.add_argument("--json", action="store_true", help="report as JSON")
+    return parser
+
+
+def given_settings(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in vars(arguments).items() if name in names and value is not None}

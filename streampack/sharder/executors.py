@@ -1,0 +1,64 @@
+"""Where tasks run: in this process, in a pool of processes, or on Dask."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from streampack.errors import StreampackError, import_extra
+
+Tasks = Iterable[Callable[[], Any]]
+Run = Callable[[Tasks], Iterator[Any]]  # gives the results in the tasks' order
+
+_TASKS_AHEAD = 4096
+
+
+@contextmanager
+def runner(workers: int, scheduler: str | None = None) -> Iterator[Run]:
+    if scheduler:
+        with import_extra("distributed", "dask").Client(scheduler) as client:
+            yield partial(_in_order, client.get_executor(pure=False))
+    elif workers == 1:
+        yield lambda tasks: (task() for task in tasks)
+    else:
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+        try:
+            yield partial(_in_order, pool)
+        except BaseException:
+            for process in list(pool._processes.values()):
+                process.kill()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def _in_order(executor: Executor, tasks: Tasks) -> Iterator[Any]:
+    running: deque[Future[Any]] = deque()
+    try:
+        for task in tasks:
+            running.append(executor.submit(task))
+            if len(running) > _TASKS_AHEAD:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    except BrokenExecutor:
+        raise StreampackError(
+            "a worker died, perhaps for lack of memory. Run again with fewer --workers."
+        ) from None
+
+
+def _follow_parent() -> None:
+    """A pool's workers would outlive a parent that is killed, and go on writing."""
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()

@@ -1,0 +1,233 @@
+"""Plan the sharder's tasks from the input and the options alone, so the output never depends on who ran them."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+from math import ceil
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+from fsspec.utils import glob_translate
+from tqdm import tqdm
+
+from streampack import keyed
+from streampack.config import Reading
+from streampack.corpus import Documents, Units, find_inputs
+from streampack.corpus.documents import check_mostly_good, nothing_kept, reading_fingerprint
+from streampack.corpus.units import split_interval
+from streampack.errors import ConfigError
+from streampack.sharder.executors import Run, Tasks, runner
+from streampack.sharder.samples import to_sample
+from streampack.sharder.tasks import SECTIONS, Extent, Spill, Workspace, even_cuts
+from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, Manifest, decode_manifest
+from streampack.storage import Reader, Store
+from streampack.storage.store import Missing
+
+_SPILL_BYTES = 64 << 20
+_LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 16 << 20, 256 << 20  # unless a size is given
+_LEAST_TASKS = 16  # in each pass, so that a small corpus too is shared among cores
+
+
+@dataclass
+class Options:
+    shard_bytes: int | None = None  # of text
+    level: int | None = 3  # of compression; None for plain tars
+    shuffle: bool = True
+    seed: int = 0
+    output_options: dict[str, Any] | None = None  # for fsspec, if not the inputs' storage_options
+    workers: int = 1
+    scheduler: str | None = None
+
+
+def shard(
+    inputs: Sequence[str], output: str, reading: Reading, options: Options
+) -> tuple[Manifest, Counter[str]]:
+    """Write a corpus, or finish one. Gives its manifest, and what became of the records that this run read."""
+    storage_options = reading.storage_options if options.output_options is None else options.output_options
+    store = Store(output, storage_options, reading.timeout_seconds, reading.retry_seconds)
+    folder = store.path(output).rstrip("/")
+    _refuse_overlap(inputs, store, folder)
+    found, is_own_split = find_inputs(list(inputs), reading)
+    with Reader() as reader:
+        units = Units(found, split_interval(reading, is_own_split), True, reader)
+    job = keyed.digest(
+        reading_fingerprint(units, reading), options.shard_bytes, options.level, options.shuffle, options.seed
+    )
+    # Keeping the order, a spill's sections must be small beside a shard.
+    spill_bytes = (
+        _SPILL_BYTES if options.shuffle else min(_SPILL_BYTES, 16 * (options.shard_bytes or _SPILL_BYTES))
+    )
+    space = Workspace(
+        store,
+        folder,
+        keyed.key("shard", options.seed) if options.shuffle else None,
+        spill_bytes,
+        options.level,
+    )
+
+    manifest, counts = _claim(space, job, keyed.digest(job, units.version, reading.on_error)), Counter[str]()
+    if manifest is None:
+        documents = Documents(units, reading, None, False, partial(to_sample, text_field=reading.text_field))
+        with runner(options.workers, options.scheduler) as run:
+            spills = _read(space, documents, run, counts)
+            entries = _write(space, spills, options.shard_bytes, run)
+        manifest = Manifest(text_field=reading.text_field, job=job, shards=entries)
+        store.write(store.join(folder, MANIFEST_NAME), manifest.encode())
+    _clear(space)
+    return manifest, counts
+
+
+def _refuse_overlap(inputs: Sequence[str], store: Store, folder: str) -> None:
+    def resolved(path: str) -> str:
+        return os.path.realpath(path) if store.is_local else path.rstrip("/")
+
+    written = PurePosixPath(resolved(folder), "shard-000000.tar.zst")
+    for pattern in inputs:
+        if (pattern.partition("://")[0] if "://" in pattern else "file") == store.protocol:
+            path = resolved(store.path(pattern))
+            covers = any(
+                path == str(p) or re.match(glob_translate(path), str(p)) for p in (written, *written.parents)
+            )
+            if covers or PurePosixPath(path).is_relative_to(written.parent):
+                raise ConfigError(
+                    f"the output {store.name(folder)} overlaps the input {store.name(path)}, and would be read "
+                    "as input. Choose an --output outside it."
+                )
+
+
+def _claim(space: Workspace, job: str, attempt: str) -> Manifest | None:
+    """Make sure that the folder is empty or this job's own. Gives the manifest if the job is done."""
+    store, name = space.store, space.store.name(space.folder)
+
+    def read(path: str) -> bytes | None:
+        try:
+            return store.read_whole(path)
+        except Missing:
+            return None
+
+    if (data := read(store.join(space.folder, MANIFEST_NAME))) is not None:
+        manifest = decode_manifest(data, name)
+        if manifest is None or manifest.job != job:
+            raise ConfigError(f"{name} already holds another corpus. Choose another --output, or delete it.")
+        return manifest
+    claim = read(space.path("job"))
+    if claim is None:
+        if any(
+            WORK_FOLDER not in path for path in store.retry(space.folder, lambda: store.fs.find(space.folder))
+        ):
+            raise ConfigError(f"{name} is not empty. Choose another --output, or empty it.")
+        store.write(space.path("job"), attempt.encode())
+    elif claim != attempt.encode():
+        raise ConfigError(
+            f"{name} holds unfinished work on other input or options. Finish that, or delete it."
+        )
+    return None
+
+
+def _clear(space: Workspace) -> None:
+    store, work = space.store, space.path("").rstrip("/")
+    if store.retry(work, lambda: store.fs.exists(work)):
+        store.retry(work, lambda: store.fs.rm(work, recursive=True))
+    if store.is_local:
+        for leftover in Path(space.folder).glob("*.partial"):
+            leftover.unlink()
+
+
+def _with_progress(run: Run, tasks: Tasks, sizes: Sequence[float], title: str) -> Iterator[Any]:
+    with tqdm(desc=title, total=int(sum(sizes)), unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        for result, size in zip(run(tasks), sizes, strict=True):
+            bar.update(int(size))
+            yield result
+
+
+def _read(space: Workspace, documents: Documents, run: Run, counts: Counter[str]) -> list[Spill]:
+    units = documents.units
+    sizes = (
+        np.full(len(units), units.text_bytes // len(units) + 1)
+        if units.sizes is None
+        else units.sizes.astype(int) + 1
+    )
+    num_tasks = max(ceil(sizes.sum() / space.spill_bytes), min(_LEAST_TASKS, sizes.sum() >> 22), 1)
+    shares = [range(*edges) for edges in pairwise(even_cuts(sizes, num_tasks))]
+    tasks = (
+        partial(space.scatter, f"read-{number}", replace(documents, units=units.only(share)), share)
+        for number, share in enumerate(shares)
+    )
+    spills = []
+    for scattered in _with_progress(
+        run, tasks, [sizes[share.start : share.stop].sum() for share in shares], "reading"
+    ):
+        spills += scattered.spills
+        counts.update(scattered.counts)
+        check_mostly_good(counts, 1000, "the input")
+    check_mostly_good(counts, 1, "the input")
+    if not any(sum(spill.sample_bytes) for spill in spills):
+        raise nothing_kept(counts, "the input")
+    return spills
+
+
+def _extents(spills: Iterable[Spill], first: int, stop: int) -> list[Extent]:
+    found = (Extent(s.name, s.offsets[-1], s.offsets[first], s.offsets[stop]) for s in spills)
+    return [extent for extent in found if extent.stop > extent.start]
+
+
+def _write(space: Workspace, spills: list[Spill], shard_bytes: int | None, run: Run) -> list[Any]:
+    total = sum(sum(spill.sample_bytes) for spill in spills)
+    shard_bytes = shard_bytes or int(np.clip(total // _LEAST_TASKS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES))
+    plans: list[tuple[int, partial[list[Extent]]]] = []
+    if space.key is None:
+        sizes = np.concatenate([spill.sample_bytes for spill in spills])
+        for first, stop in pairwise(even_cuts(sizes, ceil(total / shard_bytes))):
+            plans.append((sizes[first:stop].sum(), partial(_extents_in_order, spills, first, stop)))
+    else:
+        for group in _sorted_finely(space, spills, total, shard_bytes, run):
+            sizes = np.sum([spill.sample_bytes for spill in group], axis=0)
+            for first, stop in pairwise(even_cuts(sizes, ceil(sizes.sum() / shard_bytes))):
+                plans.append((sizes[first:stop].sum(), partial(_extents, group, first, stop)))
+    tasks = (partial(space.write_shard, number, extents()) for number, (_, extents) in enumerate(plans))
+    return list(_with_progress(run, tasks, [size for size, _ in plans], "writing"))
+
+
+def _extents_in_order(spills: list[Spill], first: int, stop: int) -> list[Extent]:
+    """Of the sections of all spills, end to end."""
+    return [
+        extent
+        for number in range(first // SECTIONS, ceil(stop / SECTIONS))
+        for extent in _extents(
+            [spills[number]], max(0, first - number * SECTIONS), min(SECTIONS, stop - number * SECTIONS)
+        )
+    ]
+
+
+def _sorted_finely(
+    space: Workspace, spills: list[Spill], total: int, shard_bytes: int, run: Run
+) -> list[list[Spill]]:
+    """Groups of spills in key order, sorted by as many bytes as make a section fit a shard."""
+    groups, depth = [spills], 1
+    while total > shard_bytes * SECTIONS**depth:
+        plans = []
+        for number, group in enumerate(groups):
+            for section, sizes in enumerate(np.array([spill.sample_bytes for spill in group]).T):
+                for first, stop in pairwise(even_cuts(sizes, ceil(sizes.sum() / space.spill_bytes))):
+                    plans.append((number, section, first, stop, sizes[first:stop].sum()))
+        tasks = (
+            partial(
+                space.rescatter,
+                f"sort-{depth}-{task}",
+                _extents(groups[number][first:stop], section, section + 1),
+                depth,
+            )
+            for task, (number, section, first, stop, _) in enumerate(plans)
+        )
+        finer: dict[tuple[int, int], list[Spill]] = {}
+        for spill, plan in zip(
+            _with_progress(run, tasks, [plan[-1] for plan in plans], "shuffling"), plans, strict=True
+        ):
+            finer.setdefault(plan[:2], []).append(spill)
+        groups, depth = list(finer.values()), depth + 1
+    return groups

@@ -1,0 +1,187 @@
+"""The sharder's tasks. Each is a pure function of its arguments that leaves its result in a file.
+
+So any process may run any task, twice if need be, and a job that was killed redoes nothing that ended.
+A *spill* is a file of samples in 256 sections, one for each value of one byte of their random keys.
+"""
+
+import hashlib
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple, TypeVar
+
+import msgspec
+import numpy as np
+import zstandard
+
+from streampack import keyed
+from streampack.corpus import Documents
+from streampack.errors import DataError
+from streampack.sharder.samples import from_sample
+from streampack.shards import blocks, frames
+from streampack.shards.manifest import WORK_FOLDER, ShardEntry
+from streampack.storage import File, Reader, Store
+from streampack.storage.store import Missing
+from streampack.tokens import offsets_of
+
+T = TypeVar("T")
+SECTIONS = 256
+_UNITS_AHEAD = 16
+
+
+class Spill(msgspec.Struct):
+    name: str
+    offsets: list[int]  # of its sections in the file
+    sample_bytes: list[int]  # in each section
+
+
+class Scattered(msgspec.Struct):
+    spills: list[Spill]
+    counts: dict[str, int]
+
+
+class Extent(NamedTuple):
+    """Consecutive sections of a spill."""
+
+    name: str
+    file_bytes: int
+    start: int
+    stop: int
+
+
+@dataclass
+class Workspace:
+    store: Store
+    folder: str
+    key: int | None  # None keeps the order
+    spill_bytes: int
+    level: int | None  # of compression; None for plain tars
+
+    def path(self, name: str) -> str:
+        return self.store.join(self.folder, f"{WORK_FOLDER}/{name}")
+
+    def once(self, name: str, kind: type[T], work: Callable[[], T]) -> T:
+        try:
+            return msgspec.json.decode(self.store.read_whole(self.path(f"{name}.done")), type=kind)
+        except (Missing, msgspec.DecodeError):
+            pass
+        result = work()
+        self.store.write(self.path(f"{name}.done"), msgspec.json.encode(result))
+        return result
+
+    def scatter(self, name: str, documents: Documents, units: range) -> Scattered:
+        """Read some of the input into spills."""
+        return self.once(name, Scattered, partial(self._scatter, name, documents, units))
+
+    def _scatter(self, name: str, documents: Documents, units: range) -> Scattered:
+        spills: list[Spill] = []
+        samples, origins, num_bytes, counts = list[bytes](), list[np.ndarray](), 0, Counter[str]()
+
+        def flush() -> None:
+            positions = np.concatenate(origins)
+            keys = positions.astype(np.uint64) if self.key is None else keyed.hashes(self.key, positions)
+            spills.append(self._spill(f"{name}.{len(spills)}", samples, keys, 0))
+            samples.clear()
+            origins.clear()
+
+        with Reader() as reader:
+            for first in units[::_UNITS_AHEAD]:
+                opened = [
+                    documents.open(unit, reader)
+                    for unit in range(first, min(units.stop, first + _UNITS_AHEAD))
+                ]
+                for kept in (kept for unit in opened for kept in unit):
+                    if num_bytes >= self.spill_bytes:
+                        flush()
+                        num_bytes = 0
+                    samples += kept.documents
+                    origins.append(kept.origins)
+                    num_bytes += sum(map(len, kept.documents)) + 100 * len(kept.documents)
+                    counts.update(kept.counts)
+        if samples:
+            flush()
+        return Scattered(spills, counts)
+
+    def rescatter(self, name: str, extents: list[Extent], depth: int) -> Spill:
+        """Divide one section of several spills by the keys' next byte."""
+        return self.once(name, Spill, lambda: self._write_spill(name, *self._load(extents), depth))
+
+    def _spill(self, name: str, samples: list[bytes], keys: np.ndarray, depth: int) -> Spill:
+        return self.once(name, Spill, partial(self._write_spill, name, samples, keys, depth))
+
+    def _write_spill(self, name: str, samples: list[bytes], keys: np.ndarray, depth: int) -> Spill:
+        sizes = np.fromiter(map(len, samples), np.int64, len(samples))
+        if self.key is None:
+            sections = offsets_of(sizes)[:-1] * SECTIONS // max(1, sizes.sum())
+        else:
+            sections = (keys >> 8 * (7 - depth) & 0xFF).astype(np.int64)
+        members = np.split(
+            np.argsort(sections, kind="stable"), np.cumsum(np.bincount(sections, None, SECTIONS))[:-1]
+        )
+        # A local disk is faster than any real compression.
+        compressor = zstandard.ZstdCompressor(-100 if self.store.is_local else 1, write_checksum=True)
+        stored = []
+        for chosen in members:
+            section = msgspec.msgpack.encode((keys[chosen].tobytes(), [samples[i] for i in chosen.tolist()]))
+            frame = compressor.compress(section) if len(chosen) else b""
+            stored.append(frame and len(frame).to_bytes(4, "little") + frame)
+        self.store.write(self.path(name), b"".join(stored))
+        offsets = offsets_of(np.array([len(section) for section in stored]))
+        return Spill(name, offsets.tolist(), [int(sizes[chosen].sum()) for chosen in members])
+
+    def _load(self, extents: list[Extent]) -> tuple[list[bytes], np.ndarray]:
+        samples, keys, decompressor = list[bytes](), [b""], zstandard.ZstdDecompressor()
+        with Reader() as reader:
+            files = [File(self.store, self.path(extent.name), extent.file_bytes, None) for extent in extents]
+            coming = [
+                reader.ahead(f, partial(reader.read, f, *e[2:])) for f, e in zip(files, extents, strict=True)
+            ]
+            for file in files:
+                data = memoryview(coming.pop(0)())
+                while data:
+                    stop = 4 + int.from_bytes(data[:4], "little")
+                    try:
+                        section_keys, section = msgspec.msgpack.decode(decompressor.decompress(data[4:stop]))
+                    except zstandard.ZstdError as error:
+                        raise DataError(
+                            f"{file.name} is damaged ({error}). Empty the output folder."
+                        ) from None
+                    keys.append(section_keys)
+                    samples += section
+                    data = data[stop:]
+        return samples, np.frombuffer(b"".join(keys), np.uint64)
+
+    def write_shard(self, number: int, extents: list[Extent]) -> ShardEntry:
+        return self.once(f"shard-{number}", ShardEntry, partial(self._write_shard, number, extents))
+
+    def _write_shard(self, number: int, extents: list[Extent]) -> ShardEntry:
+        samples, keys = self._load(extents)
+        samples = [samples[index] for index in np.argsort(keys, kind="stable").tolist()]
+        # Blocks are even in text, which is what lanes must share fairly; a sample with none counts its fields.
+        sizes = np.array([int.from_bytes(sample[:4], "little") or len(sample) - 4 for sample in samples])
+        edges = even_cuts(sizes, max(1, round(sizes.sum() / blocks.BLOCK_BYTES)))
+
+        def packed() -> Iterator[bytes]:
+            for start, stop in pairwise(edges):
+                keyed_samples = (
+                    (b"%06d-%07d" % (number, i), *from_sample(samples[i])) for i in range(start, stop)
+                )
+                yield blocks.pack_block(keyed_samples) + blocks.END_OF_ARCHIVE * (stop == len(samples))
+
+        data, num_blocks = frames.join_frames(packed(), self.level), len(edges) - 1
+        name = f"shard-{number:06d}.tar" + ("" if self.level is None else ".zst")
+        self.store.write(self.store.join(self.folder, name), data)
+        crc32, sha256 = zlib.crc32(data[-frames.table_bytes(num_blocks) :]), hashlib.sha256(data).hexdigest()
+        return ShardEntry(name, len(data), num_blocks, len(samples), int(sizes.sum()), crc32, sha256)
+
+
+def even_cuts(sizes: np.ndarray, num_runs: int) -> list[int]:
+    """The edges of up to this many runs of about the same total, none of which is empty."""
+    offsets = offsets_of(sizes)
+    middles = (offsets[:-1] + offsets[1:]) * num_runs // (2 * max(1, offsets[-1]))
+    filled = sizes.nonzero()[0]
+    firsts = filled[np.unique(middles[filled], return_index=True)[1]].tolist()
+    return [0, *firsts[1:], len(sizes)] if firsts else []
