@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from typing import Any, Self
 
 import numpy as np
@@ -11,13 +12,8 @@ import torch
 from streampack import keyed
 from streampack.errors import StateError
 from streampack.objectives import Causal, base
-from streampack.recipe import Recipe
 from streampack.stream.deliver import Delivery
 from streampack.tokens import PADDING
-
-_BUILT_TOKENS = (
-    1 << 15
-)  # built at once: enough to share each call's cost, few enough to stay in the CPU's cache
 
 
 @dataclass(slots=True)
@@ -31,8 +27,8 @@ class Details:
     is_causal: bool
     source_names: list[str | None]
     sources: np.ndarray
+    origin: tuple[Delivery, int] | None  # and the rows given by then; lost on leaving the process
     target_bytes: int | None = None
-    origin: tuple[Delivery, int] | None = None  # and the rows given by then; lost on leaving the process
 
 
 class Batch(dict[str, Any]):
@@ -153,37 +149,26 @@ def _rebuilt(values: dict[str, Any], tensors: set[str], details: Details | None)
 
 
 def build_batches(delivery: Delivery) -> Iterator[Batch]:
-    setup = delivery.schedule.setup
-    recipe: Recipe = setup.recipe
-    size, objective = setup.config.batch_size, recipe.objective
-    names = [*(source.name for source in setup.sources), None]
-    ignore_index, is_causal = objective.ignore_index, isinstance(objective, Causal)
-    # Batches that are narrowed have far fewer tokens than their rows have room for.
-    at_once = size * max(
-        1, _BUILT_TOKENS * (8 if recipe.frame.pad_to else 1) // (size * recipe.frame.seq_len)
-    )
-    steps = delivery.steps[::size].tolist()
-    for first in range(0, len(delivery.rows), at_once):
-        rows, keys = delivery.rows[first : first + at_once], partial(_row_keys, delivery, first, at_once)
-        for number, arrays in enumerate(objective.batches(rows, size, recipe.frame, recipe.tokenizer, keys)):
-            batch = Batch({k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in arrays.items()})
-            start = first + number * size
-            width = arrays["input_ids" if "input_ids" in arrays else "inputs"].shape[1]
-            batch._details = Details(
-                steps[start // size],
-                delivery.rows[start : start + size, :width],
-                arrays["labels" if "labels" in arrays else "targets"],
-                ignore_index,
-                is_causal,
-                names,
-                delivery.sources[start : start + size],
-                None,
-                (delivery, start + size),
-            )
-            yield batch
+    setup, rows = delivery.schedule.setup, delivery.rows
+    recipe, size = setup.recipe, setup.config.batch_size
+    objective, names = recipe.objective, [*(source.name for source in setup.sources), None]
+    is_causal = isinstance(objective, Causal)
+    built = objective.batches(rows, size, recipe.frame, recipe.tokenizer, partial(_row_keys, delivery))
+    for stop, step, arrays in zip(count(size, size), delivery.steps[::size].tolist(), built):
+        batch = Batch({k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in arrays.items()})
+        ids, labels = (
+            (arrays["inputs"], arrays["targets"])
+            if "inputs" in arrays
+            else (arrays["input_ids"], arrays["labels"])
+        )
+        own, sources = rows[stop - size : stop, : ids.shape[1]], delivery.sources[stop - size : stop]
+        batch._details = Details(
+            step, own, labels, objective.ignore_index, is_causal, names, sources, (delivery, stop)
+        )
+        yield batch
 
 
-def _row_keys(delivery: Delivery, first: int, count: int) -> np.ndarray:
-    schedule, part = delivery.schedule, slice(first, first + count)
+def _row_keys(delivery: Delivery) -> np.ndarray:
+    schedule = delivery.schedule
     key = keyed.key(schedule.setup.config.seed, schedule.start.epoch, "rows")
-    return keyed.hashes(key, (delivery.steps[part] << 24) + delivery.slots[part])
+    return keyed.hashes(key, (delivery.steps << 24) + delivery.slots)

@@ -49,8 +49,7 @@ class Recipe:
         kept = tokens.lengths.nonzero()[0]
         if len(kept) < len(documents):
             counts["empty_records"] += len(documents) - len(kept)
-            labels = None if tokens.labels is None else tokens.labels[kept]
-            tokens = tokens._replace(offsets=np.unique(tokens.offsets), labels=labels)
+            tokens = tokens.only(tokens.ids, tokens.lengths)
         return tokens, kept
 
     @cached_property

@@ -5,7 +5,8 @@ and moving a token moves all that is known about it.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,32 +19,65 @@ CONTEXT = 1 << 27  # attended to, but never a target
 SECOND = 1 << 26  # in the second text of a pair
 
 
-class Tokens(NamedTuple):
+class Tokens:
     """Several token sequences in one flat array: sequence i is ids[offsets[i] : offsets[i + 1]]."""
 
-    ids: np.ndarray
-    offsets: np.ndarray
     labels: np.ndarray | None = None  # 32 bits for each sequence, when it is to be classified
     cuts: np.ndarray | None = None  # the offsets of sentences, when rows are to end with one
 
-    @classmethod
-    def join(cls, sequences: Sequence[np.ndarray]) -> "Tokens":
+    def __init__(self, ids: np.ndarray, offsets: np.ndarray) -> None:
+        self.ids, self.offsets = ids, offsets
+
+    @staticmethod
+    def join(sequences: Sequence[np.ndarray]) -> "Tokens":
         ids = np.concatenate([np.empty(0, np.uint32), *sequences], dtype=np.uint32, casting="unsafe")
-        return cls(ids, offsets_of(np.fromiter(map(len, sequences), np.int64, len(sequences))))
+        return Tokens(ids, offsets_of(np.fromiter(map(len, sequences), np.int64, len(sequences))))
 
     @property
     def lengths(self) -> np.ndarray:
         return self.offsets[1:] - self.offsets[:-1]
 
     def split(self) -> list[np.ndarray]:
-        offsets = self.offsets.tolist()
-        return [self.ids[start:stop] for start, stop in zip(offsets, offsets[1:], strict=False)]
+        return [self.ids[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+    def only(self, ids: np.ndarray, lengths: np.ndarray) -> "Tokens":
+        """These ids as the sequences' own, less the sequences that have none."""
+        kept = Tokens(ids, offsets_of(lengths[lengths > 0]))
+        kept.labels, kept.cuts = None if self.labels is None else self.labels[lengths > 0], self.cuts
+        return kept
+
+
+class SpacedTokens(Tokens):
+    """With a spare slot after each sequence, as an engine leaves them. EOS goes there without a copy."""
+
+    def __init__(self, spaced: np.ndarray, spares: np.ndarray) -> None:
+        self.spaced, self.spares = spaced, spares
+        self.offsets = np.concatenate([[0], spares - np.arange(len(spares))])
+
+    @cached_property
+    def ids(self) -> np.ndarray:  # type: ignore[override]
+        if are_long(lengths := self.lengths):
+            return gather(self.spaced, self.spares - lengths, lengths)
+        return np.delete(self.spaced, self.spares)
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     return offsets
+
+
+def gather(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """values[start : start + length] for each pair, end to end, in a new array."""
+    if not are_long(lengths):
+        return values[ranges(starts, lengths)]
+    stops = (starts + lengths).tolist()
+    return np.concatenate([values[start:stop] for start, stop in zip(starts.tolist(), stops, strict=True)])
+
+
+def are_long(lengths: np.ndarray) -> bool:
+    """Whether one copy for each sequence is quicker than arithmetic on each token."""
+    return bool(lengths.sum() > 128 * len(lengths))
 
 
 def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:

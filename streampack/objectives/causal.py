@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -9,9 +10,8 @@ from streampack.objectives import base
 from streampack.objectives.base import Arrays, Objective, RowKeys
 from streampack.packing import Frame, Packing
 from streampack.tokenize import Tokenizer
-from streampack.tokens import CONTEXT, PADDING, SPECIAL, ranges
+from streampack.tokens import CONTEXT, PADDING, SPECIAL, are_long, ranges
 
-_SHORT_SEGMENT = 256  # below this mean length, arithmetic beats a copy for each segment
 _COUNTING = np.arange(1 << 17)
 
 
@@ -41,12 +41,13 @@ class Causal(Objective, tag="causal", frozen=True):
             arrays, starts = {"inputs": ids[:, :-1], "targets": labels[:, 1:]}, base.segment_starts(rows)
         if self.token_type_ids:
             arrays["token_type_ids"] = base.segment_numbers(rows)
-        lengths = np.append(starts[1:], rows.size) - starts
+        edges = np.concatenate([starts, [rows.size]])
+        lengths = edges[1:] - starts
         if frame.pad_to:
             arrays["attention_mask"] = base.attention_mask(rows)
         elif self.isolate:
             arrays["position_ids"] = positions(lengths).reshape(rows.shape)
-        boundaries = variable_length_keys(starts, lengths, batch_size * rows.shape[1])
+        boundaries = variable_length_keys(edges, batch_size * rows.shape[1])
 
         may_be_empty = not self.shift and (has_unscored or len(starts) >= batch_size * rows.shape[1])
         for batch in base.split(arrays, widths, batch_size):
@@ -59,17 +60,16 @@ class Causal(Objective, tag="causal", frozen=True):
 
 
 def positions(lengths: np.ndarray) -> np.ndarray:
-    if lengths.sum() < _SHORT_SEGMENT * len(lengths) or lengths.max() > len(_COUNTING):
+    if not are_long(lengths) or lengths.max() > len(_COUNTING):
         return ranges(0, lengths)
     return np.concatenate([_COUNTING[:length] for length in lengths.tolist()])
 
 
-def variable_length_keys(starts: np.ndarray, lengths: np.ndarray, batch_tokens: int) -> Iterator[Arrays]:
+def variable_length_keys(edges: np.ndarray, batch_tokens: int) -> Iterator[Arrays]:
     """For each batch, the boundaries that flash attention needs, over its flattened rows."""
-    firsts = (starts % batch_tokens == 0).nonzero()[0]
-    longest = np.maximum.reduceat(lengths, firsts).tolist()
-    edges = np.append(starts, starts[-1] + lengths[-1]).astype(np.int32)
-    stops = [*firsts[1:].tolist(), len(starts)]
-    for first, stop, most in zip(firsts.tolist(), stops, longest, strict=True):
-        bounds = edges[first : stop + 1] - edges[first]
+    edges = edges.astype(np.int32)
+    firsts = (edges % batch_tokens == 0).nonzero()[0]
+    longest = np.maximum.reduceat(edges[1:] - edges[:-1], firsts[:-1]).tolist()
+    for number, ((first, last), most) in enumerate(zip(pairwise(firsts.tolist()), longest, strict=True)):
+        bounds = edges[first : last + 1] - number * batch_tokens
         yield {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": most, "max_length_k": most}

@@ -82,13 +82,19 @@ class Classify(Objective, tag="classify", frozen=True):
         self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]
     ) -> Tokens:
         heads = [_HEAD.unpack_from(document) for document in documents]
-        labels = np.frombuffer(b"".join(label for label, _ in heads), np.uint32)
         cuts = [_HEAD.size + length for _, length in heads]
-        firsts = tokenizer.encode([d[_HEAD.size : cut] for d, cut in zip(documents, cuts, strict=True)])
-        if not self.pair_field:
-            return firsts._replace(labels=labels)
-        seconds = tokenizer.encode([d[cut:] for d, cut in zip(documents, cuts, strict=True)])
-        seconds = seconds._replace(ids=seconds.ids | SECOND)
+        tokens = tokenizer.encode([d[_HEAD.size : cut] for d, cut in zip(documents, cuts, strict=True)])
+        if self.pair_field:
+            seconds = tokenizer.encode([d[cut:] for d, cut in zip(documents, cuts, strict=True)])
+            tokens = self._pairs(
+                tokens, Tokens(seconds.ids | SECOND, seconds.offsets), tokenizer, frame, counts
+            )
+        tokens.labels = np.frombuffer(b"".join(label for label, _ in heads), np.uint32)
+        return tokens
+
+    def _pairs(
+        self, firsts: Tokens, seconds: Tokens, tokenizer: Tokenizer, frame: Frame, counts: Counter[str]
+    ) -> Tokens:
         between = self._between(frame, tokenizer)
         room, pairs = frame.room - len(between), []
         for first, second in zip(firsts.split(), seconds.split(), strict=True):
@@ -99,7 +105,7 @@ class Classify(Objective, tag="classify", frozen=True):
                 first = first[: max(half, room - len(second))]
                 second = second[: room - len(first)]
             pairs.append(np.concatenate([first, between, second]))
-        return Tokens.join(pairs)._replace(labels=labels)
+        return Tokens.join(pairs)
 
     def batches(
         self, rows: np.ndarray, batch_size: int, frame: Frame, tokenizer: Tokenizer, row_keys: RowKeys

@@ -13,7 +13,7 @@ from typing import Annotated, ClassVar, Literal, Protocol
 import msgspec
 import numpy as np
 
-from streampack.tokens import PADDING, SEGMENT, SPECIAL, Tokens, offsets_of
+from streampack.tokens import PADDING, SEGMENT, SPECIAL, SpacedTokens, Tokens, are_long, offsets_of
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Overflow = Literal["split", "truncate", "drop", "error"]
@@ -110,14 +110,23 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
 
 
 def framed(tokens: Tokens, bos: int | None, eos: int | None, has_bos: np.ndarray | None = None) -> Tokens:
-    """Put BOS before each sequence, or each that `has_bos`, and EOS after each. Always a copy."""
+    """Put BOS before each sequence, or each that `has_bos`, and EOS after each. Uses `tokens` up."""
+    if isinstance(tokens, SpacedTokens) and bos is None and eos is not None:
+        tokens.spaced[tokens.spares] = eos | SPECIAL
+        return Tokens(tokens.spaced, np.concatenate([[0], tokens.spares + 1]))
     before = np.full(len(tokens.offsets) - 1, bos is not None) & (True if has_bos is None else has_bos)
     offsets = tokens.offsets + offsets_of(before.astype(np.int64) + (eos is not None))
-    ids, is_text = np.empty(offsets[-1], tokens.ids.dtype), np.ones(offsets[-1], bool)
-    for token, positions in ((bos, offsets[:-1][before]), (eos, offsets[1:] - 1)):
+    ids, heads, tails = np.empty(offsets[-1], tokens.ids.dtype), offsets[:-1][before], offsets[1:] - 1
+    if are_long(tokens.lengths):
+        for start, sequence in zip((offsets[:-1] + before).tolist(), tokens.split(), strict=True):
+            ids[start : start + len(sequence)] = sequence
+    else:
+        is_text = np.ones(len(ids), bool)
+        is_text[heads] = is_text[tails[: 0 if eos is None else None]] = False
+        ids[is_text] = tokens.ids
+    for token, positions in ((bos, heads), (eos, tails)):
         if token is not None:
-            ids[positions], is_text[positions] = token | SPECIAL, False
-    ids[is_text] = tokens.ids
+            ids[positions] = token | SPECIAL
     return Tokens(ids, offsets)
 
 

@@ -13,9 +13,9 @@ from streampack.tokens import CONTEXT, DOCUMENT, PADDING, SEGMENT, SPECIAL, Toke
 
 class _Stream(Packing, frozen=True):
     def pack(self, tokens: Tokens, frame: Frame, setting: Setting) -> Packed:
-        ids, offsets, *_ = framed(tokens, None if frame.style == "row" else frame.bos, frame.eos)
-        ids[offsets[:-1]] |= DOCUMENT | SEGMENT
-        return ids
+        tokens = framed(tokens, None if frame.style == "row" else frame.bos, frame.eos)
+        tokens.ids[tokens.offsets[:-1]] |= DOCUMENT | SEGMENT
+        return tokens.ids
 
     def rows(self, ticks: np.ndarray, num_rows: int, frame: Frame, starts_lane: bool) -> np.ndarray:
         stride, lookahead = self.ticks_per_row(frame), self.lookahead(frame)

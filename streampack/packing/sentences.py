@@ -43,7 +43,9 @@ class Sentences(Packing, tag="sentences", frozen=True):
         cuts = _cuts(text, starts, self.unit)
         edges = cuts.tolist()
         tokens = encode([text[start:stop] for start, stop in zip(edges, edges[1:], strict=False)])
-        return Tokens(tokens.ids, tokens.offsets[cuts.searchsorted(starts)], cuts=tokens.offsets)
+        joined = Tokens(tokens.ids, tokens.offsets[cuts.searchsorted(starts)])
+        joined.cuts = tokens.offsets
+        return joined
 
     def pack(self, tokens: Tokens, frame: Frame, setting: Setting) -> Packed:
         assert tokens.cuts is not None

@@ -20,7 +20,7 @@ from streampack.packing.base import (
     framed,
     start_padding,
 )
-from streampack.tokens import CONTEXT, DOCUMENT, SEGMENT, Tokens, offsets_of, ranges
+from streampack.tokens import CONTEXT, DOCUMENT, SEGMENT, Tokens, gather, offsets_of, ranges
 
 BYTES_PER_TOKEN = 4.5  # of English, to size slices before anything is tokenized
 
@@ -66,7 +66,7 @@ def lay_out(tokens: Tokens, pieces: Pieces, row_offsets: np.ndarray, frame: Fram
     """Row i holds pieces row_offsets[i] up to row_offsets[i + 1]."""
     offsets = offsets_of(pieces.lengths)
     is_in_place = offsets[-1] == len(tokens.ids) and np.array_equal(pieces.starts, offsets[:-1])
-    laid = Tokens(tokens.ids if is_in_place else tokens.ids[ranges(pieces.starts, pieces.lengths)], offsets)
+    laid = Tokens(tokens.ids if is_in_place else gather(tokens.ids, pieces.starts, pieces.lengths), offsets)
     if frame.style != "document":
         has_bos = np.full(len(pieces.starts), frame.style == "segment")
         has_bos[row_offsets[:-1]] = True
@@ -146,8 +146,7 @@ def _limit(tokens: Tokens, frame: Frame, setting: Setting) -> Tokens:
         kept[document] = 0 if fate == "dropped" else frame.room
         counts[f"{fate}_documents"] += 1
         counts[f"{fate}_tokens"] += int(lengths[document] - kept[document])
-    labels = None if tokens.labels is None else tokens.labels[kept > 0]
-    return Tokens(tokens.ids[ranges(tokens.offsets[:-1], kept)], offsets_of(kept[kept > 0]), labels)
+    return tokens.only(gather(tokens.ids, tokens.offsets[:-1], kept), kept)
 
 
 class Greedy(WholeDocuments, tag="greedy", frozen=True):

@@ -137,7 +137,7 @@ class Store:
 
     def _read_once(self, file: File, start: int, stop: int, attempts: Attempts) -> tuple[bytes, int, str]:
         if self.is_local:
-            with open(file.path, "rb") as handle:
+            with open(file.path, "rb", buffering=0) as handle:
                 handle.seek(start)
                 data, status = handle.read(stop - start), os.fstat(handle.fileno())
             return data, status.st_size, str(status.st_mtime)

@@ -11,7 +11,7 @@ from streampack.storage import Reader
 from streampack.stream.produce import Part, Producer
 from streampack.stream.schedule import Schedule
 
-_DRAWS_AHEAD = 4
+_DRAWS_AHEAD = 2
 
 
 @contextmanager

@@ -27,11 +27,14 @@ def balance(sizes: np.ndarray, num_lanes: int) -> list[list[int]]:
 class Deal:
     """`key` is None for file order."""
 
-    def __init__(self, units: Units, num_lanes: int, buffer_bytes: int, key: int | None) -> None:
+    def __init__(
+        self, units: Units, num_lanes: int, buffer_bytes: int, slice_bytes: int, key: int | None
+    ) -> None:
         self._num_units, self._sizes, self._num_lanes = len(units), units.sizes, num_lanes
         self._buffer_bytes, self._key = buffer_bytes, key
         mean_bytes = max(1, units.text_bytes / len(units))
         self._group_units = int(np.clip(round(buffer_bytes / mean_bytes), 1, _MOST_GROUPED_UNITS))
+        self._is_staggered = buffer_bytes >= 4 * slice_bytes and self._group_units >= 8
         # Each unit that is being read holds a decompressor, so many lanes read few each.
         self.side_by_side = 1 if key is None or units.is_even else int(np.clip(512 // num_lanes, 1, 8))
         if self._sizes is not None and key is not None:
@@ -51,9 +54,14 @@ class Deal:
             yield from self._by_size(units, self._sizes)[first_group:]
             return
         num_groups = ceil(len(hand) / self._group_units)
-        for group in range(first_group, num_groups):
-            positions = hand[len(hand) * group // num_groups : len(hand) * (group + 1) // num_groups]
-            yield [p if self._key is None else keyed.permuted(key, count, p) for p in positions]
+        # Each lane's groups are shifted by its own fraction of a group. Lanes then refill at different
+        # steps, which evens out the reads and halves the text that they hold together.
+        shift = 4 + lane * 5 % 9 if self._is_staggered and num_groups > 1 else 0
+        for group in range(first_group, num_groups + bool(shift)):
+            start, stop = (
+                max(0, len(hand) * (16 * edge - shift) // (16 * num_groups)) for edge in (group, group + 1)
+            )
+            yield [p if self._key is None else keyed.permuted(key, count, p) for p in hand[start:stop]]
 
     def _by_size(self, units: list[int], sizes: np.ndarray) -> list[list[int]]:
         groups: list[list[int]] = []

@@ -9,20 +9,25 @@ from typing import Any
 
 import numpy as np
 
+from streampack.packing import Frame
 from streampack.stream.lane import Place
 from streampack.stream.produce import Part
 from streampack.stream.schedule import Draw, Schedule
 from streampack.stream.state import State
 from streampack.tokens import DOCUMENT, PADDING, SEGMENT
 
+# Rows become batches this many tokens at a time: enough to share the cost of each array operation,
+# and few enough to stay in the CPU's cache.
+_DELIVERED_TOKENS = 1 << 15
+_WIDE_ROW = 1024
 _RECORD_COUNTS = ("records", "filtered_records", "empty_records", "bad_records", "split_documents")
 _LOSS_COUNTS = ("truncated_documents", "truncated_tokens", "dropped_documents", "dropped_tokens")
 _COUNTS = ("rows", "tokens", "documents", *_RECORD_COUNTS, *_LOSS_COUNTS)
 
 
-@dataclass
+@dataclass(slots=True)
 class Delivery:
-    """This process's rows of one draw."""
+    """Some of this process's rows of one draw: a whole number of batches."""
 
     schedule: Schedule
     draw: Draw
@@ -45,20 +50,18 @@ class Delivery:
                 places[cell] = read[begun - 1]
         return schedule.state_at(step, rows, ticks, places)
 
-    def tally(self, num_rows: int) -> np.ndarray:
-        """[rows, tokens, documents] by source."""
-        seq_len, size = self.draw.span.seq_len, len(self.schedule.lanes) + 1
-        rows, sources = self.rows[:num_rows, :seq_len], self.sources[:num_rows] + 1
-        tokens = np.full(num_rows, seq_len)
-        padded = (rows[:, -1] & PADDING).nonzero()[0]
-        tokens[padded] = (rows[padded] & PADDING != 0).argmax(axis=1)
-        begun = sources[(rows >= DOCUMENT).ravel().nonzero()[0] // seq_len]
-        found = [
-            np.bincount(sources, minlength=size),
-            np.bincount(sources, tokens, size),
-            np.bincount(begun, minlength=size),
-        ]
-        return np.array(found, np.int64)[:, 1:]
+    def tally(self, num_rows: int, totals: list[list[int]]) -> None:
+        """Add the first rows to each source's [rows, tokens, documents]."""
+        seq_len = self.draw.span.seq_len
+        rows, sources = self.rows[:num_rows, :seq_len], self.sources[:num_rows]
+        is_one_source = len(totals) == 1
+        for source in [0] if is_one_source else set(sources.tolist()) - {-1}:
+            own = rows if is_one_source else rows[sources == source]
+            totals[source][0] += int(np.count_nonzero(sources == source))
+            totals[source][1] += own.size - int(
+                np.count_nonzero(own & PADDING) if (own[:, -1] & PADDING).any() else 0
+            )
+            totals[source][2] += int(np.count_nonzero(own >= DOCUMENT))
 
 
 class Progress:
@@ -70,7 +73,7 @@ class Progress:
         self.num_rows = 0  # of that delivery, that the trainer has had
         self.slots_given = 0
         self.wait_seconds = 0.0
-        self._tally = np.zeros((3, len(schedule.lanes)), np.int64)
+        self._tally = [[0, 0, 0] for _ in schedule.lanes]
         self._counts = [Counter[str]() for _ in schedule.lanes]
         self._epochs = [0] * len(schedule.lanes)
         self._storage = Counter[str]()
@@ -79,24 +82,27 @@ class Progress:
         self, parts: Iterator[list[Part]], turn: int = 0, num_turns: int = 1
     ) -> Iterator[Delivery]:
         schedule, frame = self.schedule, self.schedule.setup.recipe.frame
-        places = schedule.first_places
+        places, batch_size = schedule.first_places, schedule.setup.config.batch_size
+        # Batches that are narrowed have far fewer tokens than their rows have room for.
+        size = batch_size * max(
+            1, _DELIVERED_TOKENS * (8 if frame.pad_to else 1) // (batch_size * frame.seq_len)
+        )
         for draw in schedule.draws(turn, num_turns):
             began, arrived = perf_counter(), next(parts)
             self.wait_seconds += perf_counter() - began
-            steps, slots = draw.is_own.nonzero()
-            filled = [found for part in arrived for found in part.rows]
-            rows = np.empty((len(steps), frame.width), filled[0][2].dtype if filled else np.uint32)
-            sources = np.full(len(steps), -1)
-            for source, where, found in filled:
-                rows[where], sources[where] = found, source
-            rows[sources < 0] = frame.pad | PADDING
-            rows[sources < 0, 0] |= SEGMENT
-            read = {cell: found for part in arrived for cell, found in part.places.items()}
             self._count(arrived)
-            if len(rows):
-                yield Delivery(
-                    schedule, draw, rows, sources, steps + draw.step, slots + draw.first_slot, places, read
+            steps, slots = draw.is_own.nonzero()
+            steps, slots = steps + draw.step, slots + draw.first_slot
+            read = {cell: found for part in arrived for cell, found in part.places.items()}
+            rows, sources = _in_slot_order(arrived, len(steps), frame)
+            for first in range(0, len(steps), size):
+                own = slice(first, first + size)
+                joined = (
+                    np.concatenate(rows[own]).reshape(-1, frame.width)
+                    if isinstance(rows, list)
+                    else rows[own]
                 )
+                yield Delivery(schedule, draw, joined, sources[own], steps[own], slots[own], places, read)
             places = {**places, **{cell: found[-1] for cell, found in read.items()}}
 
     def _count(self, parts: list[Part]) -> None:
@@ -109,21 +115,23 @@ class Progress:
 
     def begin(self, delivery: Delivery) -> None:
         if self.delivery:
-            self._tally += self.delivery.tally(self.num_rows)
+            self.delivery.tally(self.num_rows, self._tally)
         self.delivery, self.num_rows = delivery, 0
 
     def state(self) -> State:
         return self.delivery.state_after(self.num_rows) if self.delivery else self.schedule.start
 
     def stats(self) -> dict[str, Any]:
-        tally = self._tally + (self.delivery.tally(self.num_rows) if self.delivery else 0)
+        tally = [totals.copy() for totals in self._tally]
+        if self.delivery:
+            self.delivery.tally(self.num_rows, tally)
         sources = {}
         for number, lanes in enumerate(self.schedule.lanes):
             counts = self._counts[number].copy()
             if self.schedule.finite and not self.schedule.setup.rank:  # lanes with no rows are never read
                 for lane in self.schedule.counts[number]:
                     counts.update({} if lane.num_ticks else lane.counts)
-            counts.update(dict(zip(("rows", "tokens", "documents"), tally[:, number].tolist(), strict=True)))
+            counts.update(dict(zip(("rows", "tokens", "documents"), tally[number], strict=True)))
             sources[lanes.source.name] = {name: counts[name] for name in _COUNTS} | {
                 "epochs": self._epochs[number]
             }
@@ -131,3 +139,25 @@ class Progress:
         storage = {name: self._storage[name] for name in ("bytes_read", "retries", "cache_hits")}
         padding = {"padding_tokens": self.slots_given - totals["tokens"]}
         return {**totals, **padding, **storage, "wait_seconds": self.wait_seconds, "sources": sources}
+
+
+def _in_slot_order(
+    parts: list[Part], num_rows: int, frame: Frame
+) -> tuple[np.ndarray | list[np.ndarray], np.ndarray]:
+    """The rows and their sources. Wide rows stay where they are, to be copied only when they are needed."""
+    filled = [found for part in parts for found in part.rows]
+    empty = frame.padding(frame.width, filled[0][2].dtype if filled else np.uint32)
+    empty[0] |= SEGMENT
+    sources = np.full(num_rows, -1)
+    for source, where, _ in filled:
+        sources[where] = source
+    if frame.width >= _WIDE_ROW:
+        views = {
+            place: row for _, where, rows in filled for place, row in zip(where.tolist(), rows, strict=True)
+        }
+        return [views.get(place, empty) for place in range(num_rows)], sources
+    joined = np.empty((num_rows, frame.width), empty.dtype)
+    joined[sources < 0] = empty
+    for _, where, rows in filled:
+        joined[where] = rows
+    return joined, sources

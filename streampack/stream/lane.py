@@ -69,7 +69,11 @@ class Lanes:
     def _deal(self) -> Deal:
         layout = self.layout
         return Deal(
-            self.source.units, layout.num_lanes, layout.buffer_bytes, self.key if self.shuffle else None
+            self.source.units,
+            layout.num_lanes,
+            layout.buffer_bytes,
+            layout.slice_bytes,
+            self.key if self.shuffle else None,
         )
 
     def slices(self, lane: int, start: Place, reader: Reader) -> Iterator[Slice]:

@@ -21,7 +21,7 @@ from streampack.stream.state import Cursor, State
 from streampack.stream.timeline import Span
 from streampack.tokens import offsets_of
 
-_DRAW_TOKENS = 1 << 19
+_DRAW_TOKENS = 1 << 20
 _MOST_DRAW_TOKENS = 1 << 22
 
 

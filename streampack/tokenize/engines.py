@@ -13,7 +13,7 @@ import numpy as np
 import tokenizers
 
 from streampack.tokenize import disputed
-from streampack.tokens import Tokens, offsets_of
+from streampack.tokens import SpacedTokens, Tokens, offsets_of
 
 IS_TOKENIZERS_1 = hasattr(tokenizers.Tokenizer, "compile")
 
@@ -22,6 +22,8 @@ LLAMA3_PATTERN = (
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
+
+_JOINT = b"\x1e\x00\x1f"
 
 
 class Reference:
@@ -65,7 +67,8 @@ class FastEngine(ABC):
     def __init__(self, spec_json: str) -> None: ...
 
     @abstractmethod
-    def encode(self, texts: list[bytes]) -> Tokens: ...
+    def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
+        """The ids, and the indices of any texts that it could not do."""
 
 
 class Gigatoken(FastEngine):
@@ -81,6 +84,7 @@ class Gigatoken(FastEngine):
             or any(model.get(option) for option in options)
             or not _splits_like_gpt2_llama3_or_qwen(spec["pre_tokenizer"])
             or not (spec["normalizer"] is None or is_nfc)
+            or any(not set(_JOINT.decode()).isdisjoint(token["content"]) for token in added)
             or any(token["lstrip"] or token["rstrip"] or token["single_word"] for token in added)
             # tokenizers matches the two kinds in two passes, gigatoken in one.
             or len({token["normalized"] for token in added}) > 1
@@ -88,16 +92,28 @@ class Gigatoken(FastEngine):
         ):
             return None
         doubtful = disputed.NEW_LETTERS + (disputed.NEW_MARKS if is_nfc and not IS_TOKENIZERS_1 else "")
-        return json.dumps({**spec, "added_tokens": added}), doubtful
+        flags = dict.fromkeys(("special", "lstrip", "rstrip", "single_word"), False)
+        joint = {
+            "id": max(*model["vocab"].values(), *(token["id"] for token in spec["added_tokens"])) + 1,
+            "content": _JOINT.decode(),
+            "normalized": any(token["normalized"] for token in added),
+        }
+        return json.dumps({**spec, "added_tokens": [*added, {**flags, **joint}]}), doubtful
 
     def __init__(self, spec_json: str) -> None:
         import gigatoken
 
-        self._backend = gigatoken.Tokenizer.from_json(spec_json).backend
+        self._tokenizer = gigatoken.Tokenizer.from_json(spec_json)
+        self._joint_id = self._tokenizer.vocab_size - 1
 
-    def encode(self, texts: list[bytes]) -> Tokens:
-        layout = self._backend.encode_batch(texts, parallel=False).layout
-        return Tokens(layout.content.data, layout.offsets.data)
+    def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
+        """As one text with joints, through the one call that frees the GIL and gives a plain array."""
+        ids = self._tokenizer.encode_batch_padded([_JOINT.join([*texts, b""])], 0, parallel=False)[0][0]
+        joints = (ids == self._joint_id).nonzero()[0]
+        if len(joints) == len(texts):
+            return SpacedTokens(ids, joints), []
+        refused = [index for index, text in enumerate(texts) if _JOINT in text]
+        return self.encode([b"" if _JOINT in text else text for text in texts])[0], refused
 
 
 class Nanotoken(FastEngine):
@@ -121,8 +137,8 @@ class Nanotoken(FastEngine):
 
         self._backend = nanotoken.WordPieceTokenizer.from_json(spec_json)
 
-    def encode(self, texts: list[bytes]) -> Tokens:
-        return Tokens(*self._backend.encode_batch(texts, add_special_tokens=False, parallel=False))
+    def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
+        return Tokens(*self._backend.encode_batch(texts, add_special_tokens=False, parallel=False)), []
 
 
 FAST_ENGINES: tuple[type[FastEngine], ...] = (Gigatoken, Nanotoken)

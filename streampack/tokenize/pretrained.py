@@ -79,7 +79,7 @@ class PretrainedTokenizer(Tokenizer):
             except (ValueError, RuntimeError) as error:
                 log.debug("%s refuses this tokenizer: %s", kind.library, error)
                 continue
-            if [ids.tolist() for ids in engine.encode(list(PROBES)).split()] == expected:
+            if [ids.tolist() for ids in engine.encode(list(PROBES))[0].split()] == expected:
                 self._fast, self._fast_json, self._disputed = kind, prepared[0], CodePoints(prepared[1])
                 self._idle.append(_Instance(engine, 1 << 62))
                 return f"{kind.library} {metadata.version(kind.library)}"
@@ -92,10 +92,10 @@ class PretrainedTokenizer(Tokenizer):
             instance = self._idle.pop()
         except IndexError:
             instance = _Instance(self._fast(self._fast_json), _memory())
-        tokens = instance.engine.encode(texts)
-        if not instance.is_overgrown(tokens.ids.nbytes):
+        tokens, refused = instance.engine.encode(texts)
+        if not instance.is_overgrown(4 * int(tokens.offsets[-1])):
             self._idle.append(instance)
-        if doubtful := self._disputed.find(texts):
+        if doubtful := refused + self._disputed.find(texts):
             sequences = tokens.split()
             redone = self._reference.encode([texts[index] for index in doubtful]).split()
             for index, ids in zip(doubtful, redone, strict=True):
