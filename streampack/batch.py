@@ -49,7 +49,12 @@ class Batch(dict[str, Any]):
     copy = __copy__
 
     def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
-        changed = type(self)({k: change(v) if isinstance(v, torch.Tensor) else v for k, v in self.items()})
+        def visit(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: visit(inner) for key, inner in value.items()}
+            return change(value) if isinstance(value, torch.Tensor) else value
+
+        changed = type(self)(visit(self))
         changed._details = self._details
         return changed
 
@@ -121,11 +126,12 @@ class Batch(dict[str, Any]):
     def _beside(self, array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).to(self["input_ids" if "input_ids" in self else "inputs"].device)
 
-    def additive_mask(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        """[rows, 1, query, key]: 0 where a token may attend, and the lowest value elsewhere."""
+    def additive_mask(self, dtype: torch.dtype = torch.float32, reach: int | None = None) -> torch.Tensor:
+        """[rows, 1, query, key]: 0 where a token may attend, at most `reach` away, else the lowest value."""
         segments = self.segment_ids
         may_attend = segments[:, None, :, None] == segments[:, None, None, :]
         may_attend = may_attend.tril() if self.details.is_causal else may_attend
+        may_attend = may_attend if reach is None else may_attend.tril(reach).triu(-reach)
         return segments.new_zeros((), dtype=dtype).where(may_attend, torch.finfo(dtype).min)
 
     def block_mask(self) -> Any:
@@ -152,7 +158,7 @@ def build_batches(delivery: Delivery) -> Iterator[Batch]:
     setup, rows = delivery.schedule.setup, delivery.rows
     recipe, size = setup.recipe, setup.config.batch_size
     objective, names = recipe.objective, [*(source.name for source in setup.sources), None]
-    is_causal = isinstance(objective, Causal)
+    is_causal, windows = isinstance(objective, Causal), objective.mask_windows(recipe.frame, recipe.tokenizer)
     built = objective.batches(rows, size, recipe.frame, recipe.tokenizer, partial(_row_keys, delivery))
     for stop, step, arrays in zip(count(size, size), delivery.steps[::size].tolist(), built):
         batch = Batch({k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in arrays.items()})
@@ -165,6 +171,9 @@ def build_batches(delivery: Delivery) -> Iterator[Batch]:
         batch._details = Details(
             step, own, labels, objective.ignore_index, is_causal, names, sources, (delivery, stop)
         )
+        if windows is not None:
+            masks = {layers: batch.additive_mask(reach=reach) for layers, reach in windows.items()}
+            batch["attention_mask"] = masks or batch.additive_mask()
         yield batch
 
 

@@ -37,7 +37,7 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         """Say how rows are to be framed, or raise ConfigError."""
         return frame
 
-    def fields(self, text_field: str) -> tuple[str, ...]:
+    def fields(self, text_field: str) -> tuple[str, ...] | None:
         return (text_field, *IDS_FIELDS) if text_field in ("text", "input_ids") else (text_field,)
 
     def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:
@@ -56,6 +56,10 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
             return tokenizer.encode(documents)
         encoded = iter(tokenizer.encode([text for text in documents if not isinstance(text, Ids)]).split())
         return Tokens.join([_unframed(d, frame) if isinstance(d, Ids) else next(encoded) for d in documents])
+
+    def mask_windows(self, frame: Frame, tokenizer: Tokenizer) -> dict[str, int | None] | None:
+        """None if a batch needs no 4D mask; empty if it needs one; else each kind of layer's reach."""
+        return None
 
     def batches(
         self, rows: np.ndarray, batch_size: int, frame: Frame, tokenizer: Tokenizer, row_keys: RowKeys
@@ -86,14 +90,6 @@ def segment_numbers(rows: np.ndarray) -> np.ndarray:
     is_start = rows >= SEGMENT
     is_start[:, 0] = False
     return np.cumsum(is_start, axis=1, dtype=np.int64)
-
-
-def additive_mask(segments: np.ndarray, is_causal: bool) -> np.ndarray:
-    """[rows, 1, query, key]. A boolean mask is misread by eager attention."""
-    may_attend = segments[:, None, :, None] == segments[:, None, None, :]
-    if is_causal:
-        may_attend &= np.tri(segments.shape[1], dtype=bool)
-    return np.where(may_attend, np.float32(0), np.finfo(np.float32).min)
 
 
 def narrowed(rows: np.ndarray, batch_size: int, frame: Frame) -> tuple[np.ndarray, list[int]]:

@@ -30,7 +30,9 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
     unit: Literal["token", "word", "span"] = "token"
     mask_token: str | int | None = None
     isolate: bool = False
+    # Two facts about the model that `isolate` needs. By default they come from the config.json beside the tokenizer.
     first_position: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    local_attention: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
     def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
         if self.mask_share + self.random_share > 1 + 1e-9:
@@ -72,9 +74,17 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         ids.ravel()[at] = inputs
 
         arrays = {"input_ids": ids, "labels": labels, "attention_mask": base.attention_mask(rows)}
+        if self.isolate and not frame.pad_to:
+            first = tokenizer.first_position if self.first_position is None else self.first_position
+            lengths = np.diff(base.segment_starts(rows), append=rows.size)
+            arrays["position_ids"] = positions(lengths).reshape(rows.shape) + first
+        return base.split(arrays, widths, batch_size)
+
+    def mask_windows(self, frame: Frame, tokenizer: Tokenizer) -> dict[str, int | None] | None:
         if not self.isolate or frame.pad_to:
-            return base.split(arrays, widths, batch_size)
-        return self._isolated(arrays, rows, widths, batch_size, tokenizer)
+            return None
+        window = tokenizer.local_attention if self.local_attention is None else self.local_attention
+        return {"full_attention": None, "sliding_attention": window // 2} if window else {}
 
     def _select(
         self, bits: np.ndarray, rows: np.ndarray, ids: np.ndarray, words: "_Vocabulary"
@@ -93,16 +103,6 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         for distance, limit in enumerate(limits[1:], 1):
             is_selected[:, distance:] |= bits[:, :-distance] < limit
         return is_selected
-
-    def _isolated(
-        self, arrays: Arrays, rows: np.ndarray, widths: list[int], batch_size: int, tokenizer: Tokenizer
-    ) -> Iterator[Arrays]:
-        first = tokenizer.first_position if self.first_position is None else self.first_position
-        starts = base.segment_starts(rows)
-        arrays["position_ids"] = positions(np.diff(starts, append=rows.size)).reshape(rows.shape) + first
-        arrays["attention_mask"] = base.segment_numbers(rows)
-        for batch in base.split(arrays, widths, batch_size):
-            yield {**batch, "attention_mask": base.additive_mask(batch["attention_mask"], is_causal=False)}
 
 
 def _threshold(probability: float) -> int:

@@ -12,7 +12,7 @@ from streampack.packing.base import Frame, Positive, Setting
 from streampack.packing.whole import BYTES_PER_TOKEN, Pieces, WholeDocuments
 from streampack.tokens import offsets_of, ranges
 
-_ROWS_PER_SLICE = 512
+_ROWS_PER_SLICE = 768
 _MOST_SLICE_BYTES = 32 << 20
 
 

@@ -7,8 +7,9 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,6 +43,12 @@ class Attempts:
     def count(self, name: str, amount: int = 1) -> None:
         with self._lock:
             self.counts[name] += amount
+
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        began = time.perf_counter_ns()
+        yield
+        self.count(stage, time.perf_counter_ns() - began)
 
     def take_counts(self) -> Counter[str]:
         with self._lock:

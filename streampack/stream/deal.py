@@ -53,7 +53,8 @@ class Deal:
                 units = [units[place] for place in keyed.permutation(keyed.key(key, lane), len(units))]
             yield from self._by_size(units, self._sizes)[first_group:]
             return
-        num_groups = ceil(len(hand) / self._group_units)
+        # A buffer that is one slice is not to be halved by a few units too many.
+        num_groups = max(1, (ceil if self._is_staggered else round)(len(hand) / self._group_units))
         # Each lane's groups are shifted by its own fraction of a group. Lanes then refill at different
         # steps, which evens out the reads and halves the text that they hold together.
         shift = 4 + lane * 5 % 9 if self._is_staggered and num_groups > 1 else 0

@@ -138,7 +138,15 @@ class Progress:
         totals = {name: sum(counts[name] for counts in sources.values()) for name in _COUNTS}
         storage = {name: self._storage[name] for name in ("bytes_read", "retries", "cache_hits")}
         padding = {"padding_tokens": self.slots_given - totals["tokens"]}
-        return {**totals, **padding, **storage, "wait_seconds": self.wait_seconds, "sources": sources}
+        seconds = {f"{stage}_seconds": self._storage[stage] / 1e9 for stage in ("read", "tokenize", "pack")}
+        return {
+            **totals,
+            **padding,
+            **storage,
+            "wait_seconds": self.wait_seconds,
+            **seconds,
+            "sources": sources,
+        }
 
 
 def _in_slot_order(

@@ -90,7 +90,7 @@ class Lanes:
     def _slices(self, lane: int, start: Place, groups: Iterator[Group], reader: Reader) -> Iterator[Slice]:
         tick = start.tick
         for epoch, group, units in groups:
-            for buffer, kept in enumerate(self._buffers(units)):
+            for buffer, kept in enumerate(_timed(self._buffers(units), reader)):
                 if (epoch, group, buffer) < start[:3]:
                     continue
                 pending = self._shuffled(kept, keyed.key(self.key, lane, epoch, group, buffer))
@@ -149,11 +149,12 @@ class Lanes:
     def _pack(self, part: Kept, tick: int, reader: Reader) -> Packed:
         if not part.documents:
             return np.empty(0)
-        recipe, (tokens, kept) = self.recipe, self._tokenize(part)
+        with reader.timing("tokenize"):
+            tokens, kept = self._tokenize(part)
+        recipe, setting = self.recipe, Setting(part.counts, tick, self.rows_per_step, self.key)
         try:
-            return recipe.packing.pack(
-                tokens, recipe.frame, Setting(part.counts, tick, self.rows_per_step, self.key)
-            )
+            with reader.timing("pack"):
+                return recipe.packing.pack(tokens, recipe.frame, setting)
         except TooLong as error:
             index, length = error.args
             where = ", ".join(self.source.documents.locate(int(part.origins[kept[index]]), reader))
@@ -212,6 +213,15 @@ class Lane:
             if place.tick < stop and len(packed)
         ]
         return (np.concatenate(parts) if len(parts) > 1 else parts[0] if parts else None), list(held)
+
+
+def _timed(buffers: Iterator[Kept], reader: Reader) -> Iterator[Kept]:
+    while True:
+        with reader.timing("read"):
+            kept = next(buffers, None)
+        if kept is None:
+            return
+        yield kept
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:

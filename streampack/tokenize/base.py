@@ -50,7 +50,11 @@ class Tokenizer(ABC):
     template: Template
     version: str | None = None  # changes with anything that could change an id; None if that cannot be told
     chat_template: str | None = None
+    stripping: Mapping[
+        int, tuple[bool, bool]
+    ] = {}  # which control tokens swallow white space, left and right
     first_position = 0  # RoBERTa's position ids start after its PAD id
+    local_attention = 0  # the window of ModernBERT's local layers
 
     @abstractmethod
     def encode(self, texts: list[bytes]) -> Tokens:
@@ -58,6 +62,14 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def encode_runs(self, texts: list[bytes], firsts: list[int]) -> Tokens:
+        """Texts that each follow a control token, but for those at `firsts`, which start a conversation."""
+        return self.encode(texts)
+
+    def encode_with_controls(self, text: str) -> list[int] | None:
+        """As the tokenizer's own library reads a text that names control tokens, if there is such a reading."""
+        return None
 
     def token_id(self, token: str) -> int | None:
         if token in self.controls:

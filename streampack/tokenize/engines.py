@@ -26,14 +26,18 @@ QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
 _JOINT = b"\x1e\x00\x1f"
 
 
+def load(spec_json: str) -> Any:
+    loaded: Any = tokenizers.Tokenizer.from_str(spec_json)
+    return loaded.compile() if IS_TOKENIZERS_1 else loaded
+
+
 class Reference:
     """The installed `tokenizers`, 0.23 or 1.x."""
 
     name = f"tokenizers {tokenizers.__version__}"
 
     def __init__(self, spec_json: str) -> None:
-        loaded: Any = tokenizers.Tokenizer.from_str(spec_json)
-        self.tokenizer = loaded.compile() if IS_TOKENIZERS_1 else loaded
+        self.tokenizer = load(spec_json)
         if not IS_TOKENIZERS_1:
             self.tokenizer.encode_special_tokens = True
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from streampack import keyed
 from streampack.errors import ConfigError
 from streampack.tokenize.base import PROBES, Tokenizer
 from streampack.tokenize.disputed import CodePoints
-from streampack.tokenize.engines import FAST_ENGINES, FastEngine, Reference
+from streampack.tokenize.engines import FAST_ENGINES, FastEngine, Reference, load
 from streampack.tokenize.spec import Spec
 from streampack.tokens import Tokens
 
@@ -52,9 +53,16 @@ class PretrainedTokenizer(Tokenizer):
     def __init__(self, spec: Spec) -> None:
         self.size = max(spec.vocabulary.values()) + 1
         self.controls, self.roles, self.template = spec.controls, spec.roles, spec.template
+        self.stripping = {
+            t["id"]: (t["lstrip"], t["rstrip"]) for t in spec.private["added_tokens"] if t["special"]
+        }
         self.first_position = spec.first_position
+        self.local_attention = spec.settings.get("local_attention", 0)
         self.chat_template = _default_chat_template(spec.settings.get("chat_template"))
-        self._original_json, self._private_json = json.dumps(spec.original), json.dumps(spec.private)
+        self._original_json, self._private_json = (
+            json.dumps({**spec.original, "truncation": None, "padding": None}),
+            json.dumps(spec.private),
+        )
         self._idle: list[_Instance] = []
         try:
             expected = [self._reference.encode_one(text) for text in PROBES]
@@ -95,13 +103,31 @@ class PretrainedTokenizer(Tokenizer):
         tokens, refused = instance.engine.encode(texts)
         if not instance.is_overgrown(4 * int(tokens.offsets[-1])):
             self._idle.append(instance)
-        if doubtful := refused + self._disputed.find(texts):
-            sequences = tokens.split()
-            redone = self._reference.encode([texts[index] for index in doubtful]).split()
-            for index, ids in zip(doubtful, redone, strict=True):
-                sequences[index] = ids
-            return Tokens.join(sequences)
-        return tokens
+        return self._redone(tokens, texts, refused + self._disputed.find(texts))
+
+    def _redone(self, tokens: Tokens, texts: list[bytes], indices: list[int]) -> Tokens:
+        if not indices:
+            return tokens
+        sequences = tokens.split()
+        for index, ids in zip(
+            indices, self._reference.encode([texts[i] for i in indices]).split(), strict=True
+        ):
+            sequences[index] = ids
+        return Tokens.join(sequences)
+
+    def encode_runs(self, texts: list[bytes], firsts: list[int]) -> Tokens:
+        if self._continuing is None:
+            return self.encode(texts)
+        return self._redone(self._continuing.encode(texts), texts, firsts)
+
+    @cached_property
+    def _continuing(self) -> Reference | None:
+        """For a SentencePiece-style tokenizer that marks a word's start only at the very start of a text."""
+        changed, count = re.subn(r'("prepend(?:_scheme)?": )"first"', r'\1"never"', self._private_json)
+        return Reference(changed) if count else None
+
+    def encode_with_controls(self, text: str) -> list[int]:
+        return list(self._original.encode(text, add_special_tokens=False).ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._original.decode(np.asarray(ids, np.int64).tolist(), skip_special_tokens=False))
@@ -132,10 +158,14 @@ class PretrainedTokenizer(Tokenizer):
 
     @cached_property
     def _original(self) -> Any:
-        return Reference(self._original_json).tokenizer
+        return load(self._original_json)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: value for name, value in vars(self).items() if name not in ("_reference", "_original")}
+        kept = {
+            name: value
+            for name, value in vars(self).items()
+            if name not in ("_reference", "_original", "_continuing")
+        }
         return {**kept, "_idle": []}
 
 

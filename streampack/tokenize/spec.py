@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,8 @@ def load_spec(source: Any, framing: tuple[str | int, ...] = ()) -> Spec:
 
 def _read(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if hasattr(source, "backend_tokenizer"):
-        settings = {name: str(token) for name, token in source.special_tokens_map.items()}
+        settings = _model_config(source.name_or_path)
+        settings.update({name: str(token) for name, token in source.special_tokens_map.items()})
         settings["chat_template"] = source.chat_template
         return json.loads(source.backend_tokenizer.to_str()), settings
     if hasattr(source, "to_str"):
@@ -76,6 +78,18 @@ def _read(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     if chat_template := fetch("chat_template.jinja"):
         settings["chat_template"] = chat_template.decode()
     return json.loads(found), settings
+
+
+def _model_config(name: str) -> dict[str, Any]:
+    """The config.json that transformers read when it loaded a tokenizer, if it is still on this disk."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(OSError, ValueError, TypeError):
+        path = (
+            Path(name, "config.json") if os.path.isdir(name) else try_to_load_from_cache(name, "config.json")
+        )
+        return dict(json.loads(Path(path).read_bytes()))  # type: ignore[arg-type]
+    return {}
 
 
 def _from_folder(folder: Path) -> Callable[[str], bytes | None]:

@@ -1,0 +1,195 @@
+"""Corpora to test on, and the checks of the promises that every packing, objective and format goes through."""
+
+import hashlib
+import json
+import random
+import subprocess
+import sys
+from itertools import groupby, islice
+from pathlib import Path
+
+import torch
+
+from streampack import PackedDataset
+from streampack.cli import main
+
+ROOT = Path(__file__).resolve().parent.parent
+BOS, EOS, PAD, MASK = 256, 257, 258, 259
+GPT2, BERT, ROBERTA = "openai-community/gpt2", "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
+MODERNBERT, SMOLLM2 = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
+WORDS = "the a river stone walks under bright quiet engines of morning café 日本 unbelievable tokenizers we it".split()
+
+
+def make_texts(count, longest=40, seed=0):
+    """Distinct texts. Only `random()` is promised to be the same in every Python."""
+    draw = random.Random(seed).random
+
+    def word():
+        return WORDS[int(draw() * len(WORDS))] + (". The" if draw() < 0.1 else "")
+
+    return [
+        f"{number}: " + " ".join(word() for _ in range(1 + int(draw() * longest))) for number in range(count)
+    ]
+
+
+def write_jsonl(path, records):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    records = ({"id": n, "text": r} if isinstance(r, str) else r for n, r in enumerate(records))
+    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), "utf-8")
+    return path
+
+
+def cli(*arguments):
+    return main([str(argument) for argument in arguments])
+
+
+def make_shards(folder, records, *flags):
+    raw = write_jsonl(folder / "raw.jsonl", records)
+    assert cli("shard", raw, "--output", folder / "shards", "--workers", 1, *flags) == 0
+    return folder / "shards"
+
+
+def python(*arguments, timeout=240, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=timeout, **options
+    )
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout
+
+
+def dataset(source, **settings):
+    settings = {"tokenizer": "bytes", "seq_len": 64, "batch_size": 2, "threads": 0, **settings}
+    is_records = isinstance(source, list) and not isinstance(source[0], Path)
+    return PackedDataset.from_records(source, **settings) if is_records else PackedDataset(source, **settings)
+
+
+def documents(source, **settings):
+    """The texts that one pass delivers, by way of the byte tokenizer."""
+    settings = {"shuffle": False, "seq_len": 4096, "batch_size": 1, **settings}
+    ids = [
+        token
+        for batch in dataset(source, **settings)
+        for token in batch["input_ids"][~batch.padding_mask].tolist()
+    ]
+    return [bytes(text).decode() for is_text, text in groupby(ids, lambda token: token < BOS) if is_text]
+
+
+def plain(batch):
+    return batch.step, {
+        key: value.tolist() if torch.is_tensor(value) else value for key, value in batch.items()
+    }
+
+
+def rows_of(batch):
+    """What no topology may change: each row's step, source, ids and labels, without its padding."""
+    ids, labels = (
+        (batch["inputs"], batch["targets"]) if "inputs" in batch else (batch["input_ids"], batch["labels"])
+    )
+    for row, label, is_real, source in zip(ids, labels, ~batch.padding_mask, batch.sources, strict=True):
+        yield batch.step, source, row[is_real].tolist(), (label[is_real] if label.ndim else label).tolist()
+
+
+def global_rows(ranks, num_batches=None):
+    """The rows of all ranks, in the order of steps and slots."""
+    each = [[row for batch in islice(rank, num_batches) for row in rows_of(batch)] for rank in ranks]
+    assert len({len(rows) for rows in each}) == 1, "ranks end unevenly"
+    return sorted((row for rows in each for row in rows), key=lambda row: row[0])
+
+
+def digest(batches):
+    return hashlib.sha256(json.dumps(global_rows([batches])).encode()).hexdigest()[:16]
+
+
+def through_json(state):
+    return json.loads(json.dumps(state))
+
+
+def check_resume_at_every_batch(make):
+    """Restore before the first batch and after each one, and compare all that follows."""
+    original, restored = make(), make()
+    batches, states = [], [original.state_dict()]
+    for batch in original:
+        batches.append(plain(batch))
+        states.append(original.state_dict())
+    assert len(batches) == len(original) > 1
+    for number, state in enumerate(states):
+        restored.load_state_dict(through_json(state))
+        assert restored.state_dict() == state
+        assert len(restored) == len(batches) - number
+        assert [plain(batch) for batch in restored] == batches[number:]
+
+
+def check_promises(source, global_batch_size=4, **settings):
+    """One stream on any topology, and exact resume on the same one and on another. Gives the rows."""
+
+    def ranks(world_size, batch_size, **more):
+        shape = {"world_size": world_size, "batch_size": batch_size, "global_batch_size": global_batch_size}
+        return [dataset(source, rank=rank, **shape, **{**settings, **more}) for rank in range(world_size)]
+
+    expected = global_rows(ranks(1, global_batch_size))
+    assert global_rows(ranks(global_batch_size, 1, threads=2)) == expected
+    check_resume_at_every_batch(lambda: ranks(1, global_batch_size // 2)[0])
+
+    before, after = ranks(2, global_batch_size // 2), ranks(global_batch_size, 1)
+    head = global_rows(before, len(before[0]) // 2)
+    for rank in after:
+        rank.load_state_dict([through_json(other.state_dict()) for other in before])
+    assert head + global_rows(after) == expected
+    return expected
+
+
+def counting_documents(lengths):
+    """Documents of consecutive integers, in which any loss or repeat shows."""
+    numbers = iter(range(10, 10 + sum(lengths)))
+    return [list(islice(numbers, length)) for length in lengths]
+
+
+class Integers:
+    """A tokenizer for those."""
+
+    vocab_size = 1 << 20
+
+    def __init__(self):
+        self.special_tokens = {"<pad>": 0, "<bos>": 1, "<eos>": 2, "<mask>": 3}
+
+    def encode(self, text):
+        return [10 + byte for byte in text.encode()]
+
+    def decode(self, ids):
+        return " ".join(map(str, ids))
+
+
+def write_id_files(folder, id_lists, num_files):
+    for number in range(num_files):
+        write_jsonl(folder / f"{number}.jsonl", [{"input_ids": ids} for ids in id_lists[number::num_files]])
+    return folder
+
+
+def tokens_of(rows):
+    return sorted(token for row in rows for token in row[2] if token >= 10)
+
+
+def segments_of(batch):
+    """(row, slice) for each segment that is not padding."""
+    for row, (numbers, is_padding) in enumerate(
+        zip(batch.segment_ids.tolist(), batch.padding_mask.tolist(), strict=True)
+    ):
+        start = 0
+        for _, group in groupby(numbers):
+            stop = start + len(list(group))
+            if not is_padding[start]:
+                yield row, slice(start, stop)
+            start = stop
+
+
+def tiny_model(kind, vocab_size=260, task="AutoModelForCausalLM", **options):
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 2} if kind == "gpt2" else sizes
+    ids = {"bos_token_id": None, "eos_token_id": None, "pad_token_id": None}
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=vocab_size, **{**sizes, **ids, "initializer_range": 0.2, **options}
+    )
+    torch.manual_seed(0)
+    return getattr(transformers, task).from_config(config).eval()

@@ -1,0 +1,121 @@
+"""Real torchrun processes, on gloo over loopback."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+from helpers import (
+    ROOT,
+    Integers,
+    counting_documents,
+    dataset,
+    global_rows,
+    python,
+    tokens_of,
+    write_id_files,
+)
+
+TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def torchrun(num_ranks, *arguments):
+    return python(*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", num_ranks, *arguments)
+
+
+def reports(lines):
+    return [json.loads(line) for line in lines if line.startswith("{")]
+
+
+def test_kill_one_of_four_ranks_on_two_nodes_and_resume_on_two(shards, tmp_path):
+    config = tmp_path / "run.yaml"
+    settings = {
+        "tokenizer": "bytes",
+        "seq_len": 48,
+        "batch_size": 1,
+        "global_batch_size": 8,
+        "steps": 30,
+        "holdout": 0.01,
+    }
+    config.write_text(json.dumps({"source": str(shards), **settings}))
+    train = [ROOT / "tools/train.py", config, "--every", 5, "--checkpoint"]
+    unbroken = reports(torchrun(1, *train, tmp_path / "unbroken").splitlines())
+
+    launch = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2, "--nproc-per-node", 2, "--node-rank"]
+    commands = [[sys.executable, *map(str, [*launch, node, *train, tmp_path / "run"])] for node in range(2)]
+    nodes = [
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        for command in commands
+    ]
+    try:
+        before = [json.loads(nodes[0].stdout.readline()) for _ in range(7)]
+        psutil.Process(nodes[1].pid).children()[-1].kill()
+        assert all(node.wait(120) != 0 for node in nodes)
+    finally:
+        for node in nodes:
+            node.terminate()
+    after = reports(torchrun(2, *train, tmp_path / "run").splitlines())
+
+    assert after[0]["step"] in (5, 10) and after[-1]["step"] == 29
+    for report in before + after:
+        expected = unbroken[report["step"]]
+        assert report["rows"] == expected["rows"]
+        assert report == pytest.approx(expected, rel=1e-4)
+    assert unbroken[-1]["validation_loss"] < unbroken[4]["validation_loss"]
+
+
+UNEVEN_PASS = """
+import json, sys, torch, torch.distributed as dist, torch.distributed.checkpoint as dcp
+from itertools import islice
+sys.path.insert(0, {tests!r})
+from helpers import Integers, dataset, rows_of
+from streampack.integrations.checkpoint import Checkpointable
+
+dist.init_process_group("gloo")
+folder, num_steps, replicas = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+# With replicas, neighbouring ranks stand for one tensor-parallel model.
+groups = [dist.new_group(list(range(first, dist.get_world_size(), replicas))) for first in range(replicas)]
+data = dataset(
+    folder + "/ids", tokenizer=Integers(), seq_len=16, batch_size=2, global_batch_size=12, lanes=(3, 2),
+    process_group=groups[dist.get_rank() % replicas],
+)
+if num_steps < 0:
+    dcp.load({{"data": Checkpointable(data)}}, checkpoint_id=folder + "/checkpoint")
+rows = []
+for batch in islice(data, num_steps if num_steps > 0 else None):
+    dist.all_reduce(torch.ones(1))
+    rows += rows_of(batch)
+if num_steps > 0:
+    dcp.save({{"data": Checkpointable(data)}}, checkpoint_id=folder + "/checkpoint")
+json.dump(rows, open(f"{{folder}}/{{num_steps}}-{{dist.get_rank()}}.json", "w"))
+dist.destroy_process_group()
+"""
+
+
+def test_an_uneven_pass_ends_together_through_a_distributed_checkpoint(tmp_path):
+    lengths = [3 + number * number % 97 for number in range(40)] + [700]
+    source = write_id_files(tmp_path / "ids", counting_documents(lengths), 7)
+    script = tmp_path / "run.py"
+    script.write_text(UNEVEN_PASS.format(tests=str(ROOT / "tests")))
+    torchrun(3, script, tmp_path, 8, 1)
+    torchrun(4, script, tmp_path, -1, 2)
+
+    def read(name):
+        return [tuple(row) for row in json.loads((tmp_path / f"{name}.json").read_text())]
+
+    assert read("-1-0") == read("-1-1") and read("-1-2") == read("-1-3")
+    found = sorted(
+        (row for name in ("8-0", "8-1", "8-2", "-1-0", "-1-2") for row in read(name)), key=lambda row: row[0]
+    )
+    assert found == global_rows(
+        [dataset(source, tokenizer=Integers(), seq_len=16, batch_size=12, lanes=(3, 2))]
+    )
+    assert tokens_of(found) == list(range(10, 10 + sum(lengths)))

@@ -1,0 +1,152 @@
+"""Loading tokenizers, and framing documents. This file also runs under tokenizers 1.x."""
+
+import logging
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+from helpers import BERT, GPT2, MODERNBERT, ROBERTA, SMOLLM2, Integers, dataset, python
+from huggingface_hub import hf_hub_download
+
+from streampack import ConfigError, DataError
+from streampack.tokenize import engines, load_tokenizer
+
+
+def first_row(texts, **settings):
+    batch = next(iter(dataset(texts, shuffle=False, batch_size=1, **settings)))
+    return batch["input_ids"][~batch.padding_mask].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "bos", "eos", "pad"),
+    [
+        (GPT2, [], 50256, 50256),
+        (ROBERTA, [0], 2, 1),
+        (BERT, [101], 102, 0),
+        (MODERNBERT, [50281], 50282, 50283),
+        (SMOLLM2, [], 2, 2),
+        ("FacebookAI/xlm-roberta-base", [0], 2, 1),
+        ("google-t5/t5-small", [], 1, 0),
+    ],
+)
+def test_one_bos_and_one_eos_a_document(name, bos, eos, pad):
+    texts = ["a </s> <s> <|endoftext|> b", "[CLS] [SEP] <|im_end|> <pad>"]
+    data = dataset(texts, tokenizer=name, shuffle=False, batch_size=1)
+    (batch,) = data
+    first, second = (ids.tolist() for ids in data.tokenizer.encode([text.encode() for text in texts]).split())
+    real = batch["input_ids"][~batch.padding_mask].tolist()
+    assert real == [*bos, *first, eos, *bos, *second, eos]
+    assert real.count(eos) == 2
+    assert set(batch["input_ids"][batch.padding_mask].tolist()) == {pad}
+    assert batch["labels"].flatten().tolist().count(eos) == 2  # also where PAD is EOS
+
+
+def test_every_way_to_give_a_tokenizer_is_the_same_tokenizer():
+    path = Path(hf_hub_download(ROBERTA, "tokenizer.json"))
+    given = [ROBERTA, path, str(path.parent), tokenizers.Tokenizer.from_file(str(path))]
+    if not engines.IS_TOKENIZERS_1:  # transformers cannot be imported beside it
+        from transformers import AutoTokenizer
+
+        given.append(AutoTokenizer.from_pretrained(ROBERTA))
+    assert {tuple(first_row(["Hello world"], tokenizer=source)) for source in given} == {(0, 31414, 232, 2)}
+    assert len({load_tokenizer(source).digest for source in given}) == 1
+
+
+@pytest.mark.skipif(engines.IS_TOKENIZERS_1, reason="1.x takes its settings at each call")
+def test_the_users_tokenizer_is_left_as_it_was():
+    theirs = tokenizers.Tokenizer.from_pretrained(GPT2)
+    theirs.enable_truncation(2)
+    before = theirs.to_str()
+    assert len(first_row(["one two three four"], tokenizer=theirs)) == 5
+    assert theirs.to_str() == before
+    assert not theirs.encode_special_tokens
+
+
+def word_tokenizer(vocabulary):
+    import json
+
+    model = {"type": "WordLevel", "vocab": {"<oov>": 0, **vocabulary}, "unk_token": "<oov>"}
+    spec = {
+        "version": "1.0",
+        "model": model,
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "added_tokens": [],
+    }
+    return tokenizers.Tokenizer.from_str(json.dumps(spec))
+
+
+def test_without_an_eos_the_error_names_the_setting():
+    words = word_tokenizer({"a": 1, "end": 2, "large": 70_000})
+    with pytest.raises(ConfigError, match="`eos`"):
+        dataset(["a"], tokenizer=words)
+    assert first_row(["a large"], tokenizer=words, eos="end") == [1, 70_000, 2]
+    assert first_row(["a large"], tokenizer=words, eos=False) == [1, 70_000]
+    with pytest.raises(ConfigError, match="eos='nope'"):
+        dataset(["a"], tokenizer=words, eos="nope")
+
+
+@pytest.mark.parametrize("source", ["./no/such/folder", 5])
+def test_what_is_no_tokenizer_is_refused(source):
+    with pytest.raises(ConfigError, match="tokenizer"):
+        dataset(["a"], tokenizer=source)
+
+
+def test_without_a_fast_engine_the_ids_are_the_same_and_the_log_says_how_to_get_one(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "streampack")
+    fast = first_row(["Hello world"], tokenizer=BERT)
+    assert "tokenizing with nanotoken" in caplog.text
+    monkeypatch.setitem(sys.modules, "nanotoken", None)
+    assert first_row(["Hello world"], tokenizer=BERT) == fast == [101, 7592, 2088, 102]
+    assert "`wordpiece` extra" in caplog.text
+
+
+def test_an_engine_that_fails_the_probe_is_not_used(monkeypatch):
+    encode = engines.Gigatoken.encode
+    monkeypatch.setattr(
+        engines.Gigatoken, "encode", lambda self, texts: encode(self, [t.lower() for t in texts])
+    )
+    assert load_tokenizer(GPT2).engine.startswith("tokenizers")
+
+
+def test_the_engines_cache_is_bounded():
+    script = f"""
+import numpy as np, psutil
+from streampack.tokenize import load_tokenizer
+tokenizer, random = load_tokenizer({GPT2!r}), np.random.default_rng(0)
+before, most = psutil.Process().memory_info().rss, 0
+for _ in range(70):  # left alone, the cache passes 500 MB
+    words = random.integers(97, 123, 1 << 20, dtype=np.uint8)
+    words[::8] = 32
+    tokenizer.encode([words.tobytes()])
+    most = max(most, psutil.Process().memory_info().rss - before)
+print(most >> 20)
+"""
+    assert int(python("-c", script)) < 250
+
+
+def test_invalid_utf8_never_reaches_an_engine():
+    with pytest.raises(DataError, match="index 1"):
+        dataset([b"fine", b"caf\xe9"], tokenizer=GPT2)
+
+
+def test_tiktoken():
+    tiktoken = pytest.importorskip("tiktoken")
+    ranks = {bytes([byte]): byte for byte in range(256)} | {b"he": 256, b"hel": 257}
+    encoding = tiktoken.Encoding(
+        "tiny", pat_str=r"\S+|\s", mergeable_ranks=ranks, special_tokens={"<|endoftext|>": 300}
+    )
+    text = "hello <|endoftext|>"
+    assert first_row([text], tokenizer=encoding) == [*encoding.encode(text, disallowed_special=()), 300]
+
+
+def test_the_protocol_for_other_tokenizers():
+    assert first_row(["ab"], tokenizer=Integers(), bos=True) == [1, 107, 108, 2]
+
+    class Framing(Integers):
+        def encode(self, text):
+            return np.array([*super().encode(text), 2])
+
+    with pytest.raises(DataError, match="special token"):
+        dataset(["ab"], tokenizer=Framing())
