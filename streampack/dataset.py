@@ -3,14 +3,16 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 import msgspec
 from torch.utils.data import IterableDataset, get_worker_info
 
-from streampack import advice, cores, ranks
+from streampack import advice, cores, held, ranks
 from streampack.batch import Batch, build_batches
 from streampack.config import make_config, read_yaml
 from streampack.errors import ConfigError, StateError
@@ -45,7 +47,7 @@ class PackedDataset(IterableDataset[Batch]):
         self._progress = Progress(Schedule(self._setup, self._setup.beginning()))
         self._mailbox = Mailbox((1 << 20) + 64 * self._schedule.num_cells)
         self._start_at(self._schedule)
-        self._has_warned = False
+        self._has_warned, self._held = False, held.hold(self._schedule)
         advice.log_summary(self._schedule)
 
     @classmethod
@@ -95,8 +97,8 @@ class PackedDataset(IterableDataset[Batch]):
         while schedule is not self._schedule:
             schedule = self._schedule
             self._progress = progress = Progress(schedule)
-            with producing() as parts:
-                for batch in _batches(progress, parts):
+            with closing(self._batches(progress, producing)) as batches:
+                for batch in batches:
                     yield batch
                     if schedule is not self._schedule:
                         break
@@ -105,6 +107,10 @@ class PackedDataset(IterableDataset[Batch]):
 
     def _in_worker(self, worker: int, num_workers: int) -> Iterator[Batch]:
         """Under a plain DataLoader, workers take the micro-batches in turn."""
+        if self._held:
+            raise ConfigError(
+                "batches that are held on a device need no DataLoader workers: set num_workers=0"
+            )
         schedule, number = self.follow_parent(), self._mailbox.number
         self._mailbox.have_workers_run = True
         turn, num_turns = schedule.start.turn or (worker, schedule.useful_workers(num_workers))
@@ -113,8 +119,9 @@ class PackedDataset(IterableDataset[Batch]):
             self._seen = -1  # a state that StatefulDataLoader gave this worker serves one iteration
 
         def batches(progress: Progress) -> Iterator[Batch]:
-            with background.running(schedule, min(1, self._setup.threads), turn, num_turns) as parts:
-                for batch in _batches(progress, parts, turn, num_turns):
+            producing = partial(background.running, schedule, min(1, self._setup.threads), turn, num_turns)
+            with closing(self._batches(progress, producing, turn, num_turns)) as own:
+                for batch in own:
                     if self._mailbox.number != number:
                         raise StateError(
                             "the position changed while a DataLoader's workers ran: call iter() again"
@@ -123,6 +130,19 @@ class PackedDataset(IterableDataset[Batch]):
                     yield batch
 
         return batches(self._progress) if turn < num_turns else iter(())
+
+    def _batches(
+        self, progress: Progress, producing: Producing, turn: int = 0, num_turns: int = 1
+    ) -> Generator[Batch, None, None]:
+        with ExitStack() as running:
+            if self._held:
+                batches = held.repeated(self._held, progress.schedule)
+            else:
+                deliveries = progress.deliveries(running.enter_context(producing()), turn, num_turns)
+                batches = chain.from_iterable(map(build_batches, deliveries))
+            for batch in batches:
+                progress.give(*batch.origin, batch.details.rows.size)
+                yield batch
 
     def follow_parent(self) -> Schedule:
         """In a worker: the schedule that the parent process has now."""
@@ -194,15 +214,3 @@ class PackedDataset(IterableDataset[Batch]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_process_group": None, "_progress": Progress(self._schedule)}
-
-
-def _batches(
-    progress: Progress, parts: Iterator[list[Part]], turn: int = 0, num_turns: int = 1
-) -> Iterator[Batch]:
-    for delivery in progress.deliveries(parts, turn, num_turns):
-        progress.begin(delivery)
-        for batch in build_batches(delivery):
-            rows = batch.details.rows
-            progress.num_rows += len(rows)
-            progress.slots_given += rows.size
-            yield batch

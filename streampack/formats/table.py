@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import IO
 
@@ -16,8 +16,8 @@ from streampack.storage import Reader
 
 _SEPARATORS = ",\t;|"
 _MOST_TITLE_ROWS = 20
-# A cell as a spreadsheet quotes it. The last on a line may be left open, to go on in the next.
-_QUOTED_CELL = re.compile(r'"(?:[^"]|"")*+"?')
+_OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
+_CLOSED_CELL = re.compile(_OPEN_CELL.pattern + '"')
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -37,22 +37,36 @@ class Table(TextFormat):
         head = list(islice(lines, _MOST_TITLE_ROWS))
         if not any(line.strip() for line in head):
             return
-        number, separator, names = self._header(head, (wanted.fields or (self.reading.text_field,))[0])
-        yield from [(None, 0)] * (number + 1)
-        rows = _rows(chain(head[number + 1 :], lines), separator, len(names))
+        titles, separator, names = self._header(head, (wanted.fields or (self.reading.text_field,))[0])
+        num_rows = titles + 1
+        yield from [(None, 0)] * num_rows
         try:
-            for number, cells in enumerate(rows, number + 2):  # noqa: B007
+            rest, is_spaced = (
+                chain(head[num_rows:], lines),
+                head[titles].count(separator + " ") == len(names) - 1 > 0,
+            )
+            rows = csv.reader(rest, delimiter=separator, strict=True, skipinitialspace=is_spaced)
+            for cells in _tab_rows(rest, len(names)) if separator == "\t" else rows:
+                num_rows += 1
                 yield self._record(names, cells), sum(map(len, cells))
         except csv.Error as error:
-            raise DataError(
-                f"{self.name}, row {number + 1:,}: {error}. The file is cut, or a quote is not closed."
-            ) from None
+            message = (
+                f"{self.name}, row {num_rows + 1:,}: {error}. The file is cut, or a quote is not closed."
+            )
+            raise DataError(message) from None
 
     def _header(self, head: list[str], field: str) -> tuple[int, str, list[str]]:
         usual = "\t" if ".tsv" in self.name.lower() else ","
         separators = self.reading.separator or usual + _SEPARATORS
         candidates = [
-            (number, separator, [name.strip() for name in next(csv.reader([line], delimiter=separator), [])])
+            (
+                number,
+                separator,
+                [
+                    name.strip()
+                    for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+                ],
+            )
             for number, line in enumerate(head)
             for separator in separators
         ]
@@ -83,19 +97,23 @@ class Table(TextFormat):
         return f"row {index + 1:,}"
 
 
-def _rows(lines: Iterator[str], separator: str, num_columns: int) -> Iterable[list[str]]:
-    if separator != "\t":
-        return csv.reader(lines, delimiter=separator, strict=True)
-    return _tab_rows(lines, num_columns)
-
-
 def _tab_rows(lines: Iterator[str], num_columns: int) -> Iterator[list[str]]:
-    """Spreadsheets quote a TSV's cells, and most data sets do not: there a quote is only text."""
-    for line in lines:
+    """Spreadsheets quote a TSV's cells, and most data sets do not: there a quote is only text.
+
+    The first line that no spreadsheet would have written settles it for the rest of the file.
+    """
+    is_quoted, ahead = True, list[str]()
+    while line := ahead.pop() if ahead else next(lines, ""):
         cells = line.rstrip("\r\n").split("\t")
-        quoted = [cell for cell in cells if cell.startswith('"')]
-        is_complete = len(cells) == num_columns
-        if not quoted or (is_complete and not all(_QUOTED_CELL.fullmatch(cell) for cell in quoted)):
-            yield cells
-        else:
-            yield next(csv.reader(chain([line], lines), delimiter="\t", strict=True))
+        if is_quoted and '"' in line and len(cells) == num_columns:
+            is_open = _OPEN_CELL.fullmatch(cells[-1])
+            is_quoted = all(
+                '"' not in c or _CLOSED_CELL.fullmatch(c) for c in cells[: -1 if is_open else None]
+            )
+            if is_quoted and is_open:
+                ahead.append(following := next(lines, ""))
+                is_quoted = '"' in following or num_columns == 1 or following.count("\t") != num_columns - 1
+        if is_quoted and '"' in line:
+            cells = next(csv.reader(chain([line], ahead, lines), delimiter="\t", strict=True))
+            ahead.clear()
+        yield cells

@@ -46,7 +46,8 @@ class PlainText(LineFormat):
         held = bytearray()
         for piece in pieces:
             # The line end before the piece is put back, so that a blank line at its start is seen.
-            first, *rest = _BLANK_LINES.split(b"\n" + piece) if by_paragraph else [b"\n" + piece]
+            piece = b"\n" + piece + b"\n" * (by_paragraph and not piece.endswith(b"\n"))
+            first, *rest = _BLANK_LINES.split(piece) if by_paragraph else [piece]
             held += first[1:]
             if len(held) > records.MAX_DOCUMENT_BYTES:
                 raise records.too_large(self.name)

@@ -113,10 +113,12 @@ class Progress:
             for source, epochs in part.epochs.items():
                 self._epochs[source] = max(self._epochs[source], epochs)
 
-    def begin(self, delivery: Delivery) -> None:
-        if self.delivery:
+    def give(self, delivery: Delivery, num_rows: int, num_slots: int) -> None:
+        """The trainer has now had this many of the delivery's rows."""
+        if self.delivery and self.delivery is not delivery:
             self.delivery.tally(self.num_rows, self._tally)
-        self.delivery, self.num_rows = delivery, 0
+        self.delivery, self.num_rows = delivery, num_rows
+        self.slots_given += num_slots
 
     def state(self) -> State:
         return self.delivery.state_after(self.num_rows) if self.delivery else self.schedule.start
