@@ -35,7 +35,11 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
 
 def _response(error: BaseException | None) -> tuple[int | None, Mapping[str, str]]:
     """The HTTP status and headers behind an error, wherever its client library keeps them."""
-    if error is None:
+    # aiohttp gives a reply that it cannot parse, such as a cut one, a status 400 of its own.
+    if error is None or "aiohttp.http_exceptions" in (
+        type(error).__module__,
+        type(error.__cause__).__module__,
+    ):
         return None, {}
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore

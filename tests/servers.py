@@ -1,0 +1,88 @@
+"""A loopback HTTP server over a folder, which can be slow, or break requests in the ways that real ones do."""
+
+import random
+import socket
+import struct
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote
+
+FAULTS = ("timeout", "reset", "short body", "short range", "429", "500", "503", "no range")
+
+
+class FaultServer(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self, folder, faults=(), rate=0.2, delay=0.0):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder, self.faults, self.rate, self.delay = Path(folder), faults, rate, delay
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.requests, self.broken, self.bytes_sent = [], Counter(), 0
+        self.random, self.closing = random.Random(1), threading.Event()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.closing.set()
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """Clients hang up on purpose."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        server, path = self.server, self.server.folder / unquote(self.path.partition("?")[0]).lstrip("/")
+        server.requests.append((time.monotonic(), self.path))
+        fault = (
+            server.random.choice(server.faults)
+            if server.faults and server.random.random() < server.rate
+            else None
+        )
+        server.broken[fault] += 1
+        server.closing.wait(60 if fault == "timeout" else server.delay)
+        if fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            self.close_connection = True
+        elif fault and fault[:3].isdigit():
+            self.reply(int(fault[:3]), b"", {"Retry-After": fault[4:] or "0"})
+        elif not path.is_file():
+            self.reply(404, b"", {})
+        else:
+            self.send_file(path, fault)
+
+    def send_file(self, path, fault):
+        status = path.stat()
+        first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+        first, last = (
+            (0, status.st_size - 1) if fault == "no range" else (first, min(last, status.st_size - 1))
+        )
+        last = (first + last) // 2 if fault == "short range" else last
+        with path.open("rb") as file:
+            file.seek(first)
+            body = file.read(last + 1 - first)
+        headers = {"ETag": f'"{status.st_mtime_ns}"'}
+        if fault != "no range":
+            headers["Content-Range"] = f"bytes {first}-{last}/{status.st_size}"
+        self.reply(200 if fault == "no range" else 206, body, headers, fault == "short body")
+
+    def reply(self, status, body, headers, is_cut=False):
+        self.send_response(status)
+        for name, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.server.bytes_sent += len(body)
+        self.wfile.write(body[: len(body) // 2] if is_cut else body)
+        self.close_connection = is_cut
