@@ -14,6 +14,8 @@ from streampack.tokens import SPECIAL
 
 MAX_DOCUMENT_BYTES = 256 << 20
 MISSING: Any = object()
+# A record with one of these has something to train on, even without a text.
+OTHER_CONTENT = ("messages", "conversations", "completion", "input_ids")
 
 Record = dict[str, Any]
 

@@ -50,9 +50,9 @@ class Documents:
     def __post_init__(self) -> None:
         reading = self.reading
         filtered = tuple(field for field, _, _ in reading.where or [])
-        fields = None if reading.transform or self.fields is None else self.fields + filtered
+        fields = None if reading.transform else self.fields
         is_plain = self.is_text and not (filtered or reading.transform)
-        self._wanted = Wanted(fields, reading.text_field if is_plain else None)
+        self._wanted = Wanted(fields, filtered, reading.text_field if is_plain else None)
 
     def open(self, unit: int, reader: Reader) -> Iterator[Kept]:
         """Starts any remote read at once."""

@@ -20,13 +20,15 @@ class _Columnar(FileFormat):
     def columns(self, names: list[str], wanted: Wanted) -> list[str]:
         if wanted.fields is None:
             return names
-        asked = {name for field in wanted.fields for name in (field.lower(), field.lower().partition(".")[0])}
-        found = [name for name in names if name.lower() in asked]
-        if wanted.text_field in found:
+        if wanted.text_field in names:
             return [wanted.text_field]
-        # Without its main field a record is refused, and the message should list all that there is.
-        main = {wanted.fields[0].lower(), wanted.fields[0].lower().partition(".")[0], "input_ids"}
-        return found if any(name.lower() in main for name in found) else names
+
+        def matching(fields: tuple[str, ...]) -> list[str]:
+            asked = {name for field in fields for name in (field.lower(), field.lower().partition(".")[0])}
+            return [name for name in names if name.lower() in asked]
+
+        # With none of its fields a record is refused, and the message should list all that there are.
+        return matching(wanted.fields + wanted.filtered) if matching(wanted.fields) else names
 
     def chunks(self, batches: Iterable[Any], rows: int, wanted: Wanted) -> Iterator[Chunk]:
         for batch in batches:

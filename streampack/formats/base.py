@@ -49,6 +49,7 @@ DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
 
 class Wanted(NamedTuple):
     fields: tuple[str, ...] | None  # a format may leave the others out; None asks for all
+    filtered: tuple[str, ...]  # the further fields that `where` looks at
     text_field: str | None  # set if this text is all that is needed, so that `Texts` will do
 
 

@@ -11,7 +11,7 @@ from streampack import records
 from streampack.errors import DataError
 from streampack.formats.base import Chunk, Wanted, chunked
 from streampack.formats.lines import TextFormat
-from streampack.records import BadRecord, Record
+from streampack.records import OTHER_CONTENT, BadRecord, Record
 from streampack.storage import Reader
 
 _SEPARATORS = ",\t;|"
@@ -37,7 +37,9 @@ class Table(TextFormat):
         head = list(islice(lines, _MOST_TITLE_ROWS))
         if not any(line.strip() for line in head):
             return
-        titles, separator, names = self._header(head, (wanted.fields or (self.reading.text_field,))[0])
+        titles, separator, names = self._header(
+            head, wanted.fields or (self.reading.text_field, *OTHER_CONTENT)
+        )
         num_rows = titles + 1
         yield from [(None, 0)] * num_rows
         try:
@@ -55,7 +57,7 @@ class Table(TextFormat):
             )
             raise DataError(message) from None
 
-    def _header(self, head: list[str], field: str) -> tuple[int, str, list[str]]:
+    def _header(self, head: list[str], fields: tuple[str, ...]) -> tuple[int, str, list[str]]:
         usual = "\t" if ".tsv" in self.name.lower() else ","
         separators = self.reading.separator or usual + _SEPARATORS
         candidates = [
@@ -70,14 +72,15 @@ class Table(TextFormat):
             for number, line in enumerate(head)
             for separator in separators
         ]
-        naming = [header for header in candidates if field.lower() in map(str.lower, header[2])]
+        asked = set(map(str.lower, fields))
+        naming = [header for header in candidates if not asked.isdisjoint(map(str.lower, header[2]))]
         if not naming:
             widest = max(candidates, key=lambda header: (len(header[2]) > 1, -header[0], len(header[2])))
             if self.reading.transform:  # which may make the field
                 return widest
-            raise DataError(f"{self.name}: {records.no_such_field(field, 'text_field', widest[2])}")
+            raise DataError(f"{self.name}: {records.no_such_field(fields[0], 'text_field', widest[2])}")
         number, separator, names = naming[0]
-        if sum(name == field for name in names) > 1:
+        for field in (field for field in fields if names.count(field) > 1):
             raise DataError(f"{self.name} has more than one column called `{field}`; rename the others")
         return number, separator, names
 

@@ -37,7 +37,8 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         """Say how rows are to be framed, or raise ConfigError."""
         return frame
 
-    def fields(self, text_field: str) -> tuple[str, ...] | None:
+    def fields(self, text_field: str) -> tuple[str, ...]:
+        """Those that `document` may look at."""
         return (text_field, *IDS_FIELDS) if text_field in ("text", "input_ids") else (text_field,)
 
     def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:

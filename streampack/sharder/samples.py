@@ -7,10 +7,7 @@ from typing import Any
 import msgspec
 
 from streampack import records
-from streampack.records import MISSING, Record
-
-# A record with one of these and no text is kept whole, for the objective that reads it.
-_OTHER_CONTENT = ("messages", "conversations", "completion", "input_ids")
+from streampack.records import MISSING, OTHER_CONTENT, Record
 
 
 def _plain(value: Any) -> Any:
@@ -23,11 +20,9 @@ _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 def to_sample(record: Record, text_field: str) -> bytes:
     """Nothing for an empty text. Raises BadRecord."""
     text = b""
-    if records.lookup(record, text_field) is not MISSING or not any(
-        name in record for name in _OTHER_CONTENT
-    ):
+    if records.lookup(record, text_field) is not MISSING or not any(name in record for name in OTHER_CONTENT):
         value = records.require(record, text_field, "--text-field")
-        if text_field not in _OTHER_CONTENT or isinstance(value, str):
+        if text_field not in OTHER_CONTENT or isinstance(value, str):
             if not (text := records.as_utf8(value, text_field)):
                 return b""
             record = _without(record, text_field)
