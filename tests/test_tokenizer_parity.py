@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streampack.tokenize import load_tokenizer
-from streampack.tokenize.engines import IS_TOKENIZERS_1, LLAMA3_PATTERN, QWEN_PATTERN
+from streampack.tokenize.bpe import LLAMA3_PATTERN, QWEN_PATTERN
+from streampack.tokenize.engines import IS_TOKENIZERS_1
 
 XLMR, T5 = "FacebookAI/xlm-roberta-base", "google-t5/t5-small"
 ENGINES = {
@@ -24,9 +25,9 @@ ENGINES = {
     "qwen": "gigatoken",
     BERT: "nanotoken",
     "google-bert/bert-base-cased": "nanotoken",
-    SMOLLM2: "tokenizers",
-    XLMR: "tokenizers",
-    T5: "tokenizers",
+    SMOLLM2: "tokenizers" if IS_TOKENIZERS_1 else "gigatoken",
+    XLMR: "word cache",
+    T5: "word cache",
 }
 
 
@@ -83,7 +84,7 @@ def family(request, tmp_path_factory):
 
 def test_each_family_gets_its_engine(family):
     name, ours, _ = family
-    assert ours.engine.startswith(ENGINES[name])
+    assert ENGINES[name] in ours.engine
 
 
 @cache
@@ -96,7 +97,11 @@ def sweep():
             or c < "\u2000"
             or "\U00010000" <= c < "\U0001f000"
         )
-        marks = f" 12{c}345 x'{c}the{c}\n\n{c}.. e{c}\u0301 e\u0345{c}\u0334 " if is_known else ""
+        marks = (
+            f" 12{c}345 x'{c}the{c}\n\n{c}.. e{c}\u0301 e\u0345{c}\u0334 {c} {c}\u0301 {c}{c} \u0301"
+            if is_known
+            else ""
+        )
         texts.append(f"a{c}'s {c}1{marks}{unicodedata.normalize('NFD', c)}")
     empty = [*range(0x40000, 0xE0000, 256), *range(0xE1000, 0x110000, 256)]
     return texts + ["a" + "".join(map(chr, range(first, first + 256))) + "'s" for first in empty]

@@ -11,7 +11,7 @@ from helpers import BERT, GPT2, MODERNBERT, ROBERTA, SMOLLM2, Integers, dataset,
 from huggingface_hub import hf_hub_download
 
 from streampack import ConfigError, DataError
-from streampack.tokenize import engines, load_tokenizer
+from streampack.tokenize import bpe, engines, load_tokenizer
 
 
 def first_row(texts, **settings):
@@ -103,10 +103,8 @@ def test_without_a_fast_engine_the_ids_are_the_same_and_the_log_says_how_to_get_
 
 
 def test_an_engine_that_fails_the_probe_is_not_used(monkeypatch):
-    encode = engines.Gigatoken.encode
-    monkeypatch.setattr(
-        engines.Gigatoken, "encode", lambda self, texts: encode(self, [t.lower() for t in texts])
-    )
+    encode = bpe.Gigatoken.encode
+    monkeypatch.setattr(bpe.Gigatoken, "encode", lambda self, texts: encode(self, [t.lower() for t in texts]))
     assert load_tokenizer(GPT2).engine.startswith("tokenizers")
 
 

@@ -96,11 +96,12 @@ class Tokenizer(ABC):
 
     @cached_property
     def pieces(self) -> list[bytes]:
-        """The text of each id, with a leading space where it starts a word; empty for control tokens."""
+        """Each id's piece; empty for control tokens."""
         controls = set(self.controls.values())
-        return [b"" if token in controls else self._piece(token) for token in range(self.size)]
+        return [b"" if token in controls else self.piece(token) for token in range(self.size)]
 
-    def _piece(self, token: int) -> bytes:
+    def piece(self, token: int) -> bytes:
+        """An id's text, with a leading space where it starts a word."""
         return self.decode([token]).encode()
 
     @cached_property

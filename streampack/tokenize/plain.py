@@ -28,9 +28,9 @@ class ByteTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         names = {token: name.encode() for name, token in self.controls.items()}
-        return b"".join(names.get(token) or self._piece(token) for token in ids).decode(errors="replace")
+        return b"".join(names.get(token) or self.piece(token) for token in ids).decode(errors="replace")
 
-    def _piece(self, token: int) -> bytes:
+    def piece(self, token: int) -> bytes:
         return bytes([token]) if token < 256 else f"<{token}>".encode()
 
 
@@ -69,8 +69,8 @@ class ForeignTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._source.decode(list(ids)))
 
-    def _piece(self, token: int) -> bytes:
+    def piece(self, token: int) -> bytes:
         try:
-            return self._source.decode_bytes([token]) if self._is_tiktoken else super()._piece(token)
+            return self._source.decode_bytes([token]) if self._is_tiktoken else super().piece(token)
         except KeyError:  # tiktoken's vocabularies have gaps
             return b""

@@ -15,17 +15,19 @@ import psutil
 from streampack import keyed
 from streampack.errors import ConfigError
 from streampack.tokenize.base import PROBES, Tokenizer
+from streampack.tokenize.bpe import Gigatoken
 from streampack.tokenize.disputed import CodePoints
-from streampack.tokenize.engines import FAST_ENGINES, FastEngine, Reference, load
+from streampack.tokenize.engines import BYTE_OF_CHARACTER, FastEngine, Reference, load
 from streampack.tokenize.spec import Spec
+from streampack.tokenize.unigram import WordCache
+from streampack.tokenize.wordpiece import Nanotoken
 from streampack.tokens import Tokens
 
 log = logging.getLogger("streampack")
 
 CACHE_BYTES = 128 << 20  # how far an engine may grow the process before it is replaced
 _WEIGH_EVERY_BYTES = 4 << 20
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF_CHARACTER = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+FAST_ENGINES: tuple[type[FastEngine], ...] = (Gigatoken, Nanotoken, WordCache)
 
 
 @dataclass
@@ -76,11 +78,11 @@ class PretrainedTokenizer(Tokenizer):
 
     def _choose_engine(self, spec: Spec, expected: list[list[int]]) -> str:
         for kind in FAST_ENGINES:
-            prepared = kind.prepare(spec.private)
+            prepared = kind.prepare(spec.private, self._reference)
             if prepared is None:
                 continue
             try:
-                engine = kind(prepared[0])
+                engine = kind(prepared.spec_json)
             except ImportError:
                 self.hint = f"; for the same ids several times faster, install {kind.install}"
                 continue
@@ -88,9 +90,14 @@ class PretrainedTokenizer(Tokenizer):
                 log.debug("%s refuses this tokenizer: %s", kind.library, error)
                 continue
             if [ids.tolist() for ids in engine.encode(list(PROBES))[0].split()] == expected:
-                self._fast, self._fast_json, self._disputed = kind, prepared[0], CodePoints(prepared[1])
+                self._fast, self._fast_json, self._disputed = (
+                    kind,
+                    prepared.spec_json,
+                    CodePoints(prepared.disputed),
+                )
                 self._idle.append(_Instance(engine, 1 << 62))
-                return f"{kind.library} {metadata.version(kind.library)}"
+                del self._reference  # it is large, and is made again if a document needs it
+                return f"{kind.library} {metadata.version(kind.library)}{kind.note}"
         return Reference.name
 
     def encode(self, texts: list[bytes]) -> Tokens:
@@ -136,10 +143,10 @@ class PretrainedTokenizer(Tokenizer):
         found = self.controls.get(token, self._reference.tokenizer.token_to_id(token))
         return super().token_id(token) if found is None else found
 
-    def _piece(self, token: int) -> bytes:
+    def piece(self, token: int) -> bytes:
         piece = self._original.id_to_token(token) or ""
         if self._spelling == "bytes" and max(piece, default="") < "\u0144":
-            return piece.translate(_BYTE_OF_CHARACTER).encode("latin-1")
+            return piece.translate(BYTE_OF_CHARACTER).encode("latin-1")
         if self._spelling == "wordpiece":
             return (piece[2:] if piece.startswith("##") else " " + piece).encode()
         is_byte = len(piece) == 6 and piece.startswith("<0x")

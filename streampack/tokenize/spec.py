@@ -135,7 +135,7 @@ def _describe(original: dict[str, Any], settings: dict[str, Any], framing: tuple
     found = usual_roles(controls)
     for role in ("bos", "eos", "pad"):
         ids = settings.get(f"{role}_token_id")
-        first = ids[0] if isinstance(ids, list) and ids else ids
+        first: Any = ids[0] if isinstance(ids, list) and ids else ids
         # Model configs often carry a stale default, such as GPT-2's 50256 over another vocabulary.
         if first in controls.values() or (first in vocabulary.values() and role not in found):
             found[role] = first
