@@ -11,7 +11,7 @@ demo: $(VENV)/.base
 	$(BIN)/python tools/demo.py
 
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m pytest -n 2 --dist loadgroup
 	PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(BIN)/python -m pytest -n 2 tests/test_tokenizer*.py tests/test_stored.py
 
 lint: $(VENV)/.test

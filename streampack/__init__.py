@@ -11,6 +11,7 @@ from streampack.errors import ConfigError, DataError, StateError, StorageError, 
 if TYPE_CHECKING:
     from streampack.batch import Batch
     from streampack.dataset import PackedDataset
+    from streampack.integrations.isolation import check_isolation
 
 __all__ = [
     "Batch",
@@ -20,10 +21,11 @@ __all__ = [
     "StateError",
     "StorageError",
     "StreampackError",
+    "check_isolation",
 ]
 
 # These import torch, which the command line starts without.
-_MODULES = {"Batch": "batch", "PackedDataset": "dataset"}
+_MODULES = {"Batch": "batch", "PackedDataset": "dataset", "check_isolation": "integrations.isolation"}
 
 
 def __getattr__(name: str) -> Any:

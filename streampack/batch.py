@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import count
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from streampack import keyed
 from streampack.errors import StateError
-from streampack.objectives import Causal, base
+from streampack.objectives import Causal, Objective, base
+from streampack.objectives.base import RowKeys
+from streampack.recipe import Recipe
 from streampack.stream.deliver import Delivery
+from streampack.tokenize import Tokenizer
 from streampack.tokens import PADDING
 
 
@@ -23,12 +24,12 @@ class Details:
     step: int
     rows: np.ndarray  # with their flags
     labels: np.ndarray
-    ignore_index: int
-    is_causal: bool
+    objective: Objective
     source_names: list[str | None]
     sources: np.ndarray
-    origin: tuple[Delivery, int] | None  # and the rows given by then; lost on leaving the process
-    target_bytes: int | None = None
+    # The last two stay in their process. The tokenizer leaves the number of target bytes behind.
+    tokenizer: Tokenizer | int
+    origin: tuple[Delivery, int] | None  # and how many of its rows had been given by then
 
 
 class Batch(dict[str, Any]):
@@ -43,12 +44,16 @@ class Batch(dict[str, Any]):
     def pin_memory(self) -> Self:
         return self._map(torch.Tensor.pin_memory)
 
+    def record_stream(self, stream: Any) -> None:
+        """Keep its memory from being used again until this CUDA stream is done with it."""
+        self._map(lambda tensor: tensor.record_stream(stream))
+
     def __copy__(self) -> Self:
         return self._map(lambda tensor: tensor)
 
     copy = __copy__
 
-    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Self:
+    def _map(self, change: Callable[[torch.Tensor], Any]) -> Self:
         def visit(value: Any) -> Any:
             if isinstance(value, dict):
                 return {key: visit(inner) for key, inner in value.items()}
@@ -60,7 +65,7 @@ class Batch(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As arrays in the message itself: a worker sends them far sooner than one shared file each."""
-        details = self._details and replace(self._details, origin=None, target_bytes=self.target_bytes)
+        details = self._details and replace(self._details, origin=None, tokenizer=self.target_bytes)
         is_plain = {
             k
             for k, v in self.items()
@@ -91,17 +96,17 @@ class Batch(dict[str, Any]):
     def num_targets(self) -> int:
         """How many labels count towards the loss."""
         if self._details is None:
-            return int((self["labels" if "labels" in self else "targets"] != -100).sum())
-        return int(np.count_nonzero(self._details.labels != self._details.ignore_index))
+            return int((base.inputs_and_labels(self)[1] != -100).sum())
+        return int(np.count_nonzero(self._details.labels != self._details.objective.ignore_index))
 
     @property
     def target_bytes(self) -> int:
         """The UTF-8 bytes that the targets stand for, to turn a loss into bits per byte."""
-        details = self.details
-        if details.target_bytes is not None or details.labels.ndim < 2:
-            return details.target_bytes or 0
-        piece_bytes = self.origin[0].schedule.setup.recipe.tokenizer.piece_bytes
-        return int(piece_bytes[details.labels[details.labels != details.ignore_index]].sum())
+        tokenizer, labels = self.details.tokenizer, self.details.labels
+        if isinstance(tokenizer, int):
+            return tokenizer
+        targets = labels[labels != self.details.objective.ignore_index]
+        return int(tokenizer.piece_bytes[targets].sum()) if labels.ndim == 2 else 0
 
     @property
     def sources(self) -> list[str | None]:
@@ -124,13 +129,13 @@ class Batch(dict[str, Any]):
         return self._beside(base.segment_numbers(self.details.rows))
 
     def _beside(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self["input_ids" if "input_ids" in self else "inputs"].device)
+        return torch.from_numpy(array).to(base.inputs_and_labels(self)[0].device)
 
     def additive_mask(self, dtype: torch.dtype = torch.float32, reach: int | None = None) -> torch.Tensor:
         """[rows, 1, query, key]: 0 where a token may attend, at most `reach` away, else the lowest value."""
         segments = self.segment_ids
         may_attend = segments[:, None, :, None] == segments[:, None, None, :]
-        may_attend = may_attend.tril() if self.details.is_causal else may_attend
+        may_attend = may_attend.tril() if isinstance(self.details.objective, Causal) else may_attend
         may_attend = may_attend if reach is None else may_attend.tril(reach).triu(-reach)
         return segments.new_zeros((), dtype=dtype).where(may_attend, torch.finfo(dtype).min)
 
@@ -138,7 +143,7 @@ class Batch(dict[str, Any]):
         """The same, for FlexAttention."""
         from torch.nn.attention.flex_attention import create_block_mask
 
-        segments, is_causal = self.segment_ids, self.details.is_causal
+        segments, is_causal = self.segment_ids, isinstance(self.details.objective, Causal)
 
         def may_attend(row: Any, head: Any, query: Any, key: Any) -> Any:
             is_same = segments[row, query] == segments[row, key]
@@ -154,30 +159,37 @@ def _rebuilt(values: dict[str, Any], tensors: set[str], details: Details | None)
     return batch
 
 
-def build_batches(delivery: Delivery) -> Iterator[Batch]:
-    setup, rows = delivery.schedule.setup, delivery.rows
-    recipe, size = setup.recipe, setup.config.batch_size
-    objective, names = recipe.objective, [*(source.name for source in setup.sources), None]
-    is_causal, windows = isinstance(objective, Causal), objective.mask_windows(recipe.frame, recipe.tokenizer)
-    built = objective.batches(rows, size, recipe.frame, recipe.tokenizer, partial(_row_keys, delivery))
-    for stop, step, arrays in zip(count(size, size), delivery.steps[::size].tolist(), built):
+def delivered_batches(delivery: Delivery) -> Iterator[Batch]:
+    setup, size = delivery.schedule.setup, delivery.schedule.setup.config.batch_size
+    names = [*(source.name for source in setup.sources), None]
+    steps = delivery.steps[::size].tolist()
+    return build_batches(
+        setup.recipe, delivery.rows, delivery.row_keys, steps, names, delivery.sources, delivery
+    )
+
+
+def build_batches(
+    recipe: Recipe,
+    rows: np.ndarray,
+    row_keys: RowKeys,
+    steps: list[int],
+    names: list[str | None],
+    sources: np.ndarray,
+    delivery: Delivery | None = None,
+) -> Iterator[Batch]:
+    """One batch for each of `steps`. `sources` numbers each row's among `names`."""
+    objective, tokenizer, size = recipe.objective, recipe.tokenizer, len(rows) // len(steps)
+    windows = objective.mask_windows(recipe.frame, tokenizer)
+    for stop, step, arrays in zip(
+        count(size, size), steps, objective.batches(rows, size, recipe.frame, tokenizer, row_keys)
+    ):
         batch = Batch({k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in arrays.items()})
-        ids, labels = (
-            (arrays["inputs"], arrays["targets"])
-            if "inputs" in arrays
-            else (arrays["input_ids"], arrays["labels"])
-        )
-        own, sources = rows[stop - size : stop, : ids.shape[1]], delivery.sources[stop - size : stop]
+        ids, labels = base.inputs_and_labels(arrays)
+        own, origin = rows[stop - size : stop, : ids.shape[1]], (delivery, stop) if delivery else None
         batch._details = Details(
-            step, own, labels, objective.ignore_index, is_causal, names, sources, (delivery, stop)
+            step, own, labels, objective, names, sources[stop - size : stop], tokenizer, origin
         )
         if windows is not None:
             masks = {layers: batch.additive_mask(reach=reach) for layers, reach in windows.items()}
             batch["attention_mask"] = masks or batch.additive_mask()
         yield batch
-
-
-def _row_keys(delivery: Delivery) -> np.ndarray:
-    schedule = delivery.schedule
-    key = keyed.key(schedule.setup.config.seed, schedule.start.epoch, "rows")
-    return keyed.hashes(key, (delivery.steps << 24) + delivery.slots)

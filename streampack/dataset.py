@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
@@ -12,11 +13,12 @@ from typing import Any, Self
 import msgspec
 from torch.utils.data import IterableDataset, get_worker_info
 
-from streampack import advice, cores, held, ranks
-from streampack.batch import Batch, build_batches
+from streampack import advice, cores, held, misuse, ranks
+from streampack.batch import Batch, delivered_batches
 from streampack.config import make_config, read_yaml
 from streampack.errors import ConfigError, StateError
 from streampack.formats.memory import InMemory
+from streampack.inspection.trace import Segment, trace
 from streampack.loader import Loader
 from streampack.mailbox import Mailbox
 from streampack.stream import background, state
@@ -24,7 +26,7 @@ from streampack.stream.deliver import Progress
 from streampack.stream.produce import Part
 from streampack.stream.resume import Setup
 from streampack.stream.schedule import Schedule
-from streampack.stream.seek import sought
+from streampack.stream.seek import first_step, sought
 from streampack.stream.state import State
 
 log = logging.getLogger("streampack")
@@ -35,6 +37,8 @@ Producing = Callable[[], AbstractContextManager[Iterator[list[Part]]]]
 
 class PackedDataset(IterableDataset[Batch]):
     """Whole batches from a corpus. docs/settings.md lists the settings."""
+
+    _turns: tuple[int, int] | None  # in a DataLoader worker: which of how many micro-batches is its next
 
     def __init__(self, source: Any, **settings: Any) -> None:
         config = make_config({"source": source, **settings})
@@ -72,6 +76,16 @@ class PackedDataset(IterableDataset[Batch]):
         """Of the next step."""
         return self._schedule.timeline.span(self._progress.state().step).global_batch_size
 
+    @property
+    def epoch(self) -> int:
+        """As `set_epoch` or a loaded state left it."""
+        return self._schedule.start.epoch
+
+    @property
+    def batches_per_step(self) -> int:
+        """On this rank: the gradient accumulation that makes an optimizer step of a global batch."""
+        return self.global_batch_size // self._setup.world_size // self._setup.config.batch_size
+
     def loader(self, num_workers: int = 0, **options: Any) -> Loader:
         """The same batches, made by worker processes. The options are those of a DataLoader."""
         return Loader(self, num_workers, **options)
@@ -81,6 +95,7 @@ class PackedDataset(IterableDataset[Batch]):
         return self._schedule.num_batches()
 
     def __iter__(self) -> Iterator[Batch]:
+        misuse.refuse_wrong_wrappers(self, sys._getframe(1))
         if worker := get_worker_info():
             return self._in_worker(worker.id, worker.num_workers)
         return self.iterate(lambda: background.running(self._schedule, self._setup.threads))
@@ -111,7 +126,7 @@ class PackedDataset(IterableDataset[Batch]):
             raise ConfigError(
                 "batches that are held on a device need no DataLoader workers: set num_workers=0"
             )
-        schedule, number = self.follow_parent(), self._mailbox.number
+        schedule, number = self.current_schedule(), self._mailbox.number
         self._mailbox.have_workers_run = True
         turn, num_turns = schedule.start.turn or (worker, schedule.useful_workers(num_workers))
         self._progress, self._turns = Progress(schedule), (turn, num_turns)
@@ -139,13 +154,13 @@ class PackedDataset(IterableDataset[Batch]):
                 batches = held.repeated(self._held, progress.schedule)
             else:
                 deliveries = progress.deliveries(running.enter_context(producing()), turn, num_turns)
-                batches = chain.from_iterable(map(build_batches, deliveries))
+                batches = chain.from_iterable(map(delivered_batches, deliveries))
             for batch in batches:
                 progress.give(*batch.origin, batch.details.rows.size)
                 yield batch
 
-    def follow_parent(self) -> Schedule:
-        """In a worker: the schedule that the parent process has now."""
+    def current_schedule(self) -> Schedule:
+        """That of the next iteration. In a worker, it is the one that the parent has now."""
         if self._seen != self._mailbox.number:
             self._seen, start = self._mailbox.number, self._mailbox.read()
             self._progress = Progress(Schedule(self._setup, start))
@@ -170,6 +185,7 @@ class PackedDataset(IterableDataset[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Start from the beginning in another order. The current epoch's number changes nothing."""
+        misuse.refuse_wrong_wrappers(self, sys._getframe(1))
         if epoch < 0:
             raise ConfigError(f"set_epoch({epoch}): epochs count from 0")
         if epoch != self._schedule.start.epoch:
@@ -177,10 +193,7 @@ class PackedDataset(IterableDataset[Batch]):
 
     def seek(self, step: int) -> None:
         """Start at this step. An endless stream replays the lanes to get there, without building batches."""
-        schedule = self._schedule
-        if not 0 <= step <= schedule.end_step:
-            raise StateError(f"cannot seek to step {step:,}: the stream has {schedule.end_step:,} steps")
-        self._start_at(sought(schedule, self._progress.state(), int(step)))
+        self._start_at(sought(self._schedule, self._progress.state(), int(step)))
 
     def state_dict(self, batch: Batch | None = None) -> StateDict:
         """This rank's state after the last batch that it gave, or after `batch`."""
@@ -207,6 +220,17 @@ class PackedDataset(IterableDataset[Batch]):
         if loaded.turn and not get_worker_info():
             raise StateError("this is one DataLoader worker's state: load it through its StatefulDataLoader")
         self._start_at(Schedule(self._setup, self._setup.resumed(loaded)))
+
+    def at(self, step: int) -> list[Batch]:
+        """This rank's batches of any step, without moving the position. Quick in a counted pass."""
+        schedule = sought(self._schedule, self._progress.state(), step)
+        return [batch for delivery in first_step(schedule) for batch in delivered_batches(delivery)]
+
+    def trace(self, batch: Batch) -> list[Segment]:
+        """Where each segment of a batch came from."""
+        delivery, stop = batch.origin
+        schedule = Schedule(self._setup, delivery.state_at(batch.step))
+        return trace(schedule, delivery.slots[stop - len(batch.details.rows) : stop].tolist())
 
     def stats(self) -> dict[str, Any]:
         """Counts for this rank since `iter`, in all and for each source."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import islice
 from math import ceil
 
-from streampack.batch import Batch, build_batches
+from streampack.batch import Batch, delivered_batches
 from streampack.errors import ConfigError
 from streampack.formats.memory import Synthetic
 from streampack.stream import background
@@ -26,7 +26,9 @@ def hold(schedule: Schedule) -> list[Batch] | None:
     num_steps = ceil(options.documents * options.length / (size * config.seq_len))
     with background.running(schedule, 0) as parts:
         batches = (
-            batch for delivery in Progress(schedule).deliveries(parts) for batch in build_batches(delivery)
+            batch
+            for delivery in Progress(schedule).deliveries(parts)
+            for batch in delivered_batches(delivery)
         )
         first = islice(batches, num_steps * size // setup.world_size // config.batch_size)
         return [batch.to(str(options.device)) for batch in first]
@@ -36,8 +38,7 @@ def repeated(held: list[Batch], schedule: Schedule) -> Iterator[Batch]:
     """The schedule runs as ever, so states stay true, but no lane is read."""
     setup, size = schedule.setup, schedule.setup.config.batch_size
     for draw in schedule.draws():
-        steps, slots = draw.is_own.nonzero()
-        steps, slots = steps + draw.step, slots + draw.first_slot
+        steps, slots = draw.own_slots()
         per_rank = draw.span.global_batch_size // setup.world_size
         for first in range(0, len(steps), size):
             step, own = int(steps[first]), slice(first, first + size)

@@ -26,13 +26,19 @@ class Loader:
     """Not a DataLoader, on purpose: frameworks take one apart and shard its batches again."""
 
     def __init__(
-        self, dataset: "PackedDataset", num_workers: int, pin_memory: bool = False, **options: Any
+        self,
+        dataset: "PackedDataset",
+        num_workers: int,
+        pin_memory: bool = False,
+        device: torch.device | str | None = None,
+        **options: Any,
     ) -> None:
         for name in options.keys() - _OPTIONS:
             raise ConfigError(
-                f"loader() takes no `{name}`; its options are pin_memory, {', '.join(_OPTIONS)}"
+                f"loader() takes no `{name}`; its options are pin_memory, device, {', '.join(_OPTIONS)}"
             )
         self.dataset, self.num_workers = dataset, num_workers
+        self._device = None if device is None else torch.device(device)
         self._pin_memory = pin_memory and torch.accelerator.is_available()
         if num_workers:
             # Its own generator, so that starting workers does not move the trainer's random state.
@@ -47,11 +53,13 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         batches = self.dataset.iterate(self._producing) if self.num_workers else iter(self.dataset)
+        if self._device is not None:
+            return _on_device(batches, self._device)
         return (batch.pin_memory() for batch in batches) if self._pin_memory else batches
 
     @contextmanager
     def _producing(self) -> Iterator[Iterator[list[Part]]]:
-        count = min(self.num_workers, len(self.dataset.follow_parent().own_cells))
+        count = min(self.num_workers, len(self.dataset.current_schedule().own_cells))
         parts: Any = iter(self._workers)
         try:
             yield iter(lambda: list(islice(parts, count)), [])
@@ -82,11 +90,26 @@ class _Parts(IterableDataset[Part]):
         self._dataset = dataset
 
     def __iter__(self) -> Iterator[Part]:
-        schedule, worker = self._dataset.follow_parent(), get_worker_info()
+        schedule, worker = self._dataset.current_schedule(), get_worker_info()
         assert worker is not None
         if cells := schedule.own_cells[worker.id :: worker.num_workers]:
             with schedule.setup.reader() as reader:
                 yield from Producer(schedule, cells, reader).parts(schedule.draws())
+
+
+def _on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
+    """On CUDA, a stream of its own copies each batch while the last step's kernels still run."""
+    if device.type != "cuda":
+        yield from (batch.to(device) for batch in batches)
+        return
+    copying = torch.cuda.Stream(device)
+    for batch in batches:
+        with torch.cuda.stream(copying):
+            batch = batch.pin_memory().to(device)
+        computing = torch.cuda.current_stream(device)
+        computing.wait_stream(copying)
+        batch.record_stream(computing)
+        yield batch
 
 
 def _unchanged(part: Any) -> Any:

@@ -24,7 +24,7 @@ class Mailbox:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._memory: torch.Tensor = state["_memory"].share_memory_()
-        self._header = memoryview(self._memory.numpy()[:_HEADER_BYTES]).cast("q")  # type: ignore[arg-type]
+        self._header = memoryview(self._memory.numpy()[:_HEADER_BYTES]).cast("q")
 
     @property
     def number(self) -> int:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import socket
 import subprocess
 import sys
 from itertools import groupby, islice
@@ -14,6 +15,7 @@ from streampack import PackedDataset
 from streampack.cli import main
 
 ROOT = Path(__file__).resolve().parent.parent
+TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 BOS, EOS, PAD, MASK = 256, 257, 258, 259
 GPT2, BERT, ROBERTA = "openai-community/gpt2", "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
 MODERNBERT, SMOLLM2 = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,6 +57,18 @@ def python(*arguments, timeout=240, **options):
     )
     assert done.returncode == 0, done.stderr[-4000:]
     return done.stdout
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def torchrun(num_ranks, *arguments, **options):
+    return python(
+        *TORCHRUN, "--master-port", free_port(), "--nproc-per-node", num_ranks, *arguments, **options
+    )
 
 
 def dataset(source, **settings):

@@ -1,7 +1,6 @@
 """Real torchrun processes, on gloo over loopback."""
 
 import json
-import socket
 import subprocess
 import sys
 
@@ -9,26 +8,16 @@ import psutil
 import pytest
 from helpers import (
     ROOT,
+    TORCHRUN,
     Integers,
     counting_documents,
     dataset,
+    free_port,
     global_rows,
-    python,
     tokens_of,
+    torchrun,
     write_id_files,
 )
-
-TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
-
-
-def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
-
-
-def torchrun(num_ranks, *arguments):
-    return python(*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", num_ranks, *arguments)
 
 
 def reports(lines):

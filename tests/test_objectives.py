@@ -22,7 +22,7 @@ from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
-from streampack import DataError
+from streampack import ConfigError, DataError
 
 
 def causal(texts=("ab", "cdef"), **options):
@@ -232,6 +232,8 @@ def test_labels_by_name_by_number_and_as_scores():
     assert labels(["good", "Bad"], labels=["bad", "good"]) == [1, -100, 0]  # with an empty row
     assert labels(["2", True, 0.0]) == [2, 1, 0]
     assert labels([0.5, "-2", 3], regression=True) == [0.5, -2, 3]
+    with pytest.raises(ConfigError, match="drop_last"):
+        labels([0.5], regression=True)
     for bad in ("good", -1, 0.5, None):
         with pytest.raises(DataError, match="index 1: the label"):
             labels([0, bad])

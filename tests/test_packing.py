@@ -1,6 +1,7 @@
 """Each packing gives the rows that docs/packing.md draws, loses no token uncounted, and keeps the promises."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import tokenizers
@@ -294,7 +295,7 @@ def test_sorting_by_length_cuts_padding_and_still_shuffles(large_shards):
     grouped = batches(True)
     assert padding(grouped) < 0.1 < 0.4 < padding(batches(False))
     widths = [batch["input_ids"].shape[1] for batch in grouped]
-    assert 0.3 < sum(a < b for a, b in zip(widths, widths[1:], strict=False)) / len(widths) < 0.7
+    assert 0.3 < sum(a < b for a, b in pairwise(widths)) / len(widths) < 0.7
 
 
 def test_contiguous_rows_continue_in_an_endless_stream(tmp_path):

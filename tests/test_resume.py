@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from itertools import islice
+from itertools import islice, pairwise
 
 import pytest
 from helpers import (
@@ -35,7 +35,7 @@ def test_resume_across_buffers_slices_and_epochs(large_shards):
     original, restored = dataset(large_shards, threads=2, **shape), dataset(large_shards, **shape)
     batches = [(batch["input_ids"][:, ::997].tolist(), original.state_dict()) for batch in original]
     assert original.stats()["sources"]["default"]["epochs"] == 2
-    for (_, state), (following, _) in zip(batches, batches[1:], strict=False):
+    for (_, state), (following, _) in pairwise(batches):
         restored.load_state_dict(state)
         assert next(iter(restored))["input_ids"][:, ::997].tolist() == following
 

@@ -38,6 +38,11 @@ def _condition(text: str) -> list[Any]:
     return [found[1], "==" if operator == "=" else operator, _value(found[3])]
 
 
+def _setting(text: str) -> tuple[str, Any]:
+    name, _, value = text.partition("=")
+    return name, _value(value)
+
+
 def _options(text: str) -> dict[str, Any]:
     if not isinstance(options := _value(text), dict):
         raise argparse.ArgumentTypeError("it must be a JSON object")  # never echoed: it may hold a secret
@@ -69,6 +74,29 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--subsample", type=float, metavar="SHARE", help="the share of the split to use")
     add("--on-error", choices=("raise", "skip"), help="for a bad record (default: raise)")
     _add_storage(parser)
+
+
+def _add_stream(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "config", metavar="CONFIG_OR_SOURCE", help="a YAML config, or a folder, file or pattern"
+    )
+    add = parser.add_argument_group("settings, which override a config's").add_argument
+    add("--tokenizer", help="a Hub name, folder or file (for a source, default: bytes)")
+    add("--seq-len", type=int, metavar="N", help="(for a source, default: 2048)")
+    add("--batch-size", type=int, metavar="N", help="(for a source, default: 8)")
+    for name in ("global-batch-size", "world-size", "steps", "epochs", "seed"):
+        add(f"--{name}", type=int, metavar="N")
+    for name in ("packing", "objective"):
+        add(f"--{name}", type=_value, metavar="KIND", help="a name, or JSON with its options")
+    add(
+        "--set",
+        type=_setting,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="any other; repeatable",
+    )
+    _add_reading(parser)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -116,9 +144,45 @@ def make_parser() -> argparse.ArgumentParser:
     verify.add_argument("folder", metavar="DIR")
     _add_storage(verify)
 
-    for parallel in (shard, verify):
+    preview = command(
+        "preview",
+        "show a step's rows, with boundaries, masks and padding",
+        "configs/roberta.yaml",
+        "data/corpus --tokenizer openai-community/gpt2 --seq-len 128 --html batch.html",
+    )
+    preview.add_argument("--rows", type=_positive, default=8, metavar="N", help="at most (default: 8)")
+    stats = command(
+        "stats",
+        "documents, tokens, lengths, fill and steps of a corpus",
+        "configs/mix.yaml --world-size 64",
+        "data/corpus --tokenizer openai-community/gpt2 --exact --html report.html",
+    )
+    stats.add_argument(
+        "--exact", action="store_true", help="count everything, and cache the count for `epochs`"
+    )
+    trace = command(
+        "trace",
+        "the file, record and tokens of each segment of a step",
+        "configs/gpt2.yaml --step 120 --state state.json",
+    )
+    bench = command(
+        "bench", "tokens/s, the slowest stage, and what to change", "configs/gpt2.yaml --seconds 10"
+    )
+    bench.add_argument("--seconds", type=float, default=4, help="for each of its two runs (default: 4)")
+
+    for positioned in (preview, trace):
+        positioned.add_argument("--step", type=int, required=positioned is trace, metavar="N")
+        positioned.add_argument(
+            "--state", metavar="FILE", help="a state saved as JSON, at or before that step"
+        )
+    for paged in (preview, stats):
+        paged.add_argument("--html", metavar="FILE", help="write a self-contained page")
+    for streaming in (preview, stats, trace, bench):
+        _add_stream(streaming)
+    for parallel in (shard, verify, stats):
         parallel.add_argument("--workers", type=_positive, metavar="N", help="processes (default: all cores)")
-        parallel.add_argument("--json", action="store_true", help="report as JSON")
+    for reporting in (shard, verify, stats, trace, bench):
+        reporting.add_argument("--json", action="store_true", help="report as JSON")
     return parser
 
 

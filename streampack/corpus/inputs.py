@@ -194,7 +194,7 @@ class _Search:
             raise ConfigError(
                 f"cannot tell the format of {file.name}; set `format` to one of {list(BY_EXTENSION)}"
             )
-        return kind(file, self._reading)  # type: ignore[no-any-return]
+        return kind(file, self._reading)
 
 
 def _leads_back(store: Store, path: str, info: dict[str, Any]) -> bool:

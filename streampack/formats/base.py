@@ -106,9 +106,17 @@ class FileFormat(Format):
 
     @contextmanager
     def reporting_damage(self, *errors: type[Exception]) -> Iterator[None]:
+        damage: tuple[type[Exception], ...] = (
+            EOFError,
+            OSError,
+            zlib.error,
+            lzma.LZMAError,
+            zstd.ZstdError,
+            *errors,
+        )
         try:
             yield
-        except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, *errors) as error:
+        except damage as error:
             raise DataError(f"{self.name} is cut or damaged: {error}. Restore it, or leave it out.") from None
 
 

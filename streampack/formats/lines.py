@@ -90,9 +90,11 @@ class LineFormat(TextFormat):
     def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         if self.num_parts == 1:
             return super().open(part, reader, wanted)
+        return (self.parse_piece(piece, wanted) for piece in self._pieces_of(part, reader))
+
+    def _pieces_of(self, part: int, reader: Reader) -> Iterator[bytes]:
         start, stop = max(0, self._start(part) - 1), self._start(part + 1)
-        stream = ByteStream(reader, self.file, start, stop + _USUAL_LINE_BYTES)
-        return (self.parse_piece(piece, wanted) for piece in self._pieces_until(stream, stop))
+        return self._pieces_until(ByteStream(reader, self.file, start, stop + _USUAL_LINE_BYTES), stop)
 
     def _pieces_until(self, stream: ByteStream, stop: int) -> Iterator[bytes]:
         is_first = not stream.tell()
@@ -114,9 +116,10 @@ class LineFormat(TextFormat):
         start = self._start(part)
         if start > _MOST_COUNTED_BYTES:
             return f"line {index + 1:,} of those that start at or after byte {start:,}"
-        stream = ByteStream(reader, self.file, 0, start)
-        before = sum(len(split_lines(piece)) for piece in self._pieces_until(stream, start))
-        return f"line {before + index + 1:,}"
+        counts = reader.remember((self, "lines"), dict[int, int])  # by part, as far as they have been needed
+        for earlier in set(range(part)) - counts.keys():
+            counts[earlier] = sum(len(split_lines(piece)) for piece in self._pieces_of(earlier, reader))
+        return f"line {sum(counts[earlier] for earlier in range(part)) + index + 1:,}"
 
 
 def split_lines(piece: bytes) -> list[bytes]:

@@ -52,7 +52,12 @@ class Shard(Format):
         yield list(records)
 
     def locate(self, part: int, index: int, reader: Reader) -> str:
-        return f"block {part}, record {index + 1:,}"
+        table, frame = self._fetch(part, reader)
+        block = table.open_frame(part, frame)
+        identifier = msgspec.json.decode(blocks.unpack_fields(block)[index]).get("id")
+        return f"sample {blocks.sample_key(block, index)}" + (
+            "" if identifier is None else f" (id {identifier})"
+        )
 
     def fingerprint(self, reader: Reader | None) -> object:
         return self.entry.sha256

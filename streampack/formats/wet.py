@@ -28,7 +28,7 @@ class Wet(SequentialFormat):
                 continue
             if not line.startswith(b"WARC/"):
                 raise OSError(f"expected a WARC header, and found {line[:40]!r}")
-            headers = {}
+            headers: dict[bytes, bytes] = {}
             while (line := stream.readline(_MOST_HEADER_BYTES)).strip() and len(headers) < 1000:
                 name, _, value = line.partition(b":")
                 headers[name.lower()] = value.strip()

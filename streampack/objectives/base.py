@@ -29,6 +29,10 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
     def kind(self) -> str:
         return str(self.__struct_config__.tag)
 
+    @property
+    def allows_empty_rows(self) -> bool:
+        return True
+
     def identity(self, tokenizer: Tokenizer) -> object:
         """Those of its settings that change the rows, for a state's fingerprint."""
         return None
@@ -74,6 +78,10 @@ def _unframed(document: Ids, frame: Frame) -> np.ndarray:
     ids = np.frombuffer(document, np.uint32)
     start = int(len(ids) > 0 and ids[0] & ID_MASK == frame.bos)
     return ids[start : len(ids) - int(len(ids) > start and ids[-1] & ID_MASK == frame.eos)]
+
+
+def inputs_and_labels(batch: Arrays) -> tuple[Any, Any]:
+    return (batch["inputs"], batch["targets"]) if "inputs" in batch else (batch["input_ids"], batch["labels"])
 
 
 def ids_of(rows: np.ndarray) -> np.ndarray:

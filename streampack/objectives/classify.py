@@ -31,6 +31,10 @@ class Classify(Objective, tag="classify", frozen=True):
     )
     regression: bool = False
 
+    @property
+    def allows_empty_rows(self) -> bool:
+        return not self.regression
+
     def identity(self, tokenizer: Tokenizer) -> object:
         return self.label_field, self.pair_field
 

@@ -6,6 +6,7 @@ A cut goes before white space, where tokenizers split anyway.
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -42,7 +43,7 @@ class Sentences(Packing, tag="sentences", frozen=True):
         starts = offsets_of(np.fromiter(map(len, documents), np.int64, len(documents)))
         cuts = _cuts(text, starts, self.unit)
         edges = cuts.tolist()
-        tokens = encode([text[start:stop] for start, stop in zip(edges, edges[1:], strict=False)])
+        tokens = encode([text[start:stop] for start, stop in pairwise(edges)])
         joined = Tokens(tokens.ids, tokens.offsets[cuts.searchsorted(starts)])
         joined.cuts = tokens.offsets
         return joined

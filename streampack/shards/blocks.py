@@ -25,7 +25,7 @@ def _header(name: bytes, size: int) -> bytes:
 
 def pack_block(samples: Iterable[tuple[bytes, bytes, bytes]]) -> bytes:
     """From (key, text, the other fields as JSON)."""
-    parts = []
+    parts: list[bytes] = []
     for key, text, fields in samples:
         parts += (_header(key + b".txt", len(text)), text, bytes(-len(text) % 512))
         parts += (_header(key + b".json", len(fields)), fields, bytes(-len(fields) % 512))
@@ -40,9 +40,20 @@ def unpack_fields(block: bytes) -> list[bytes]:
     return _members(block, 1)
 
 
-def _members(block: bytes, first: int) -> list[bytes]:
+def sample_key(block: bytes, index: int) -> str:
+    start = 512 * int(_headers(block)[1][2 * index])
+    return block[start : start + 100].partition(b".")[0].decode()
+
+
+def _headers(block: bytes) -> tuple[np.ndarray, np.ndarray]:
+    """The block as a table of 512-byte records, and which of them are headers."""
     table = np.frombuffer(block, np.uint8).reshape(-1, 512)
-    headers = (table[:, _MARK_AT] == _MARK).nonzero()[0][first::2]
+    return table, (table[:, _MARK_AT] == _MARK).nonzero()[0]
+
+
+def _members(block: bytes, first: int) -> list[bytes]:
+    table, headers = _headers(block)
+    headers = headers[first::2]
     starts = (headers + 1) * 512
     stops = starts + (table[headers, _SIZE_AT : _SIZE_AT + 11] - ord("0")) @ _OCTAL_PLACES
     return [block[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]

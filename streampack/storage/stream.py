@@ -65,6 +65,7 @@ class ByteStream(io.RawIOBase):
             self._hold(stop - self._position)
             parts.append(self._held[self._position - self._held_at : stop - self._held_at])
             self._position += len(parts[-1])
+        self._reader.count("bytes_used", sum(map(len, parts)))
         return b"".join(parts)
 
     def readinto(self, target) -> int:  # type: ignore[no-untyped-def]

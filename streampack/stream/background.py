@@ -59,7 +59,7 @@ class _Thread(threading.Thread):
         found = self._ready.get()
         if isinstance(found, BaseException):
             raise found
-        return found  # type: ignore[no-any-return]
+        return found
 
     def stop(self) -> None:
         atexit.unregister(self.stop)

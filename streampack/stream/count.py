@@ -26,6 +26,10 @@ MOST_UNCOUNTED_BYTES = 2 << 30
 _CACHE_VERSION = 1
 
 
+class Uncounted(ConfigError):
+    """The corpus is too large to count at construction."""
+
+
 class LaneCount(msgspec.Struct):
     num_ticks: int
     places: list[Place]
@@ -43,8 +47,8 @@ def count_lane(lanes: Lanes, lane: int, reader: Reader, progress: tqdm | None = 
             places.append(found.place)
         counts.update(found.counts)
         stop = found.stop
-        if progress is not None and not progress.disable:
-            progress.update(min(found.num_bytes, progress.total - progress.n))
+        if progress is not None:
+            progress.update(found.num_bytes)
     return LaneCount(stop, places, counts)
 
 
@@ -64,7 +68,7 @@ def counted(lanes: Lanes, threads: int, reader: Reader) -> list[LaneCount]:
         return cached
     source = lanes.source
     if source.units.text_bytes > MOST_UNCOUNTED_BYTES:
-        raise ConfigError(
+        raise Uncounted(
             f"a pass by `epochs` must first count the rows of {source.description}, which holds about "
             f"{source.units.text_bytes / 2**30:,.0f} GB. Set `steps` or `num_tokens`, which need no count, or "
             "count ahead of time with `streampack stats --exact CONFIG`."
@@ -76,17 +80,20 @@ def counted(lanes: Lanes, threads: int, reader: Reader) -> list[LaneCount]:
     return save(lanes, found)
 
 
-def _cache_path(lanes: Lanes) -> Path | None:
+def identity(lanes: Lanes) -> str:
     source, recipe = lanes.source, lanes.recipe
-    # Nothing shows that a function, or data in memory, is what it was.
-    if source.config.transform or source.units.version is None or recipe.tokenizer.version is None:
-        return None
-    name = keyed.digest(
+    return keyed.digest(
         (_CACHE_VERSION, source.fingerprint, source.units.version, source.config.on_error),
         (recipe.fingerprint, recipe.tokenizer.version, lanes.layout, lanes.key, lanes.shuffle, lanes.epochs),
         lanes.rows_per_step if recipe.packing.needs_fixed_batch else None,
     )
-    return platformdirs.user_cache_path("streampack") / "counts" / f"{name}.json"
+
+
+def _cache_path(lanes: Lanes) -> Path | None:
+    # Nothing shows that a function, or data in memory, is what it was.
+    if lanes.source.config.transform or None in (lanes.source.units.version, lanes.recipe.tokenizer.version):
+        return None
+    return platformdirs.user_cache_path("streampack") / "counts" / f"{identity(lanes)}.json"
 
 
 def load(lanes: Lanes) -> list[LaneCount] | None:

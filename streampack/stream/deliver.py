@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from streampack import keyed
 from streampack.packing import Frame
 from streampack.stream.lane import Place
 from streampack.stream.produce import Part
@@ -39,16 +40,22 @@ class Delivery:
     places: dict[int, list[Place]]
 
     def state_after(self, num_rows: int) -> State:
-        schedule, draw = self.schedule, self.draw
-        per_rank = draw.span.global_batch_size // schedule.setup.world_size
+        per_rank = self.draw.span.global_batch_size // self.schedule.setup.world_size
         steps, rows = divmod(int(self.slots[num_rows - 1]) % per_rank + 1, per_rank)
-        step = int(self.steps[num_rows - 1]) + steps
+        return self.state_at(int(self.steps[num_rows - 1]) + steps, rows)
+
+    def state_at(self, step: int, rows: int = 0) -> State:
+        schedule, draw = self.schedule, self.draw
         ticks = draw.ticks + draw.rows_per_cell(step - draw.step) * schedule.stride
         places = dict(self.places_before)
         for cell, read in self.places.items():
             if begun := bisect_left(read, ticks[cell], key=lambda place: place.tick):
                 places[cell] = read[begun - 1]
         return schedule.state_at(step, rows, ticks, places)
+
+    def row_keys(self) -> np.ndarray:
+        key = keyed.key(self.schedule.setup.config.seed, self.schedule.start.epoch, "rows")
+        return keyed.hashes(key, (self.steps << 24) + self.slots)
 
     def tally(self, num_rows: int, totals: list[list[int]]) -> None:
         """Add the first rows to each source's [rows, tokens, documents]."""
@@ -91,8 +98,7 @@ class Progress:
             began, arrived = perf_counter(), next(parts)
             self.wait_seconds += perf_counter() - began
             self._count(arrived)
-            steps, slots = draw.is_own.nonzero()
-            steps, slots = steps + draw.step, slots + draw.first_slot
+            steps, slots = draw.own_slots()
             read = {cell: found for part in arrived for cell, found in part.places.items()}
             rows, sources = _in_slot_order(arrived, len(steps), frame)
             for first in range(0, len(steps), size):

@@ -81,7 +81,8 @@ class Pass:
                 queues, rows_taken(span, following[0].step, columns, turns).tolist(), strict=True
             ):
                 _take(queue, rows, stride)
-        self.end_step = self._last_step + (self._last_rows > 0 and not drop_last)
+        self.has_empty_rows = self._last_rows > 0 and not drop_last
+        self.end_step = self._last_step + self.has_empty_rows
 
     def _own_lanes(self, lanes: list[Run], ticks: np.ndarray) -> list[Queue]:
         return [

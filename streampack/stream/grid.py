@@ -32,6 +32,11 @@ class Layout(msgspec.Struct, frozen=True, array_like=True):
         return self.columns * self.turns
 
 
+def sharing(columns: int, world_size: int) -> float:
+    """How many ranks run a lane, on average: the factor by which work is repeated."""
+    return float(columns + world_size - gcd(columns, world_size)) / columns
+
+
 def choose_layout(
     config: Config, recipe: Recipe, units: Units, batch_sizes: list[int], weight: float, num_sources: int
 ) -> Layout:

@@ -6,10 +6,10 @@ that, which is the price of resuming: one buffer a lane.
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from itertools import count, islice
-from typing import NamedTuple, TypeVar
+from itertools import count, islice, pairwise
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -65,6 +65,11 @@ class Lanes:
     epochs: int | None  # None for endless lanes
     rows_per_step: int
 
+    @classmethod
+    def like(cls, lanes: "Lanes") -> Self:
+        """The same lanes, as a subclass that watches them."""
+        return cls(*(getattr(lanes, own.name) for own in fields(Lanes)))
+
     @cached_property
     def _deal(self) -> Deal:
         layout = self.layout
@@ -93,14 +98,14 @@ class Lanes:
             for buffer, kept in enumerate(_timed(self._buffers(units), reader)):
                 if (epoch, group, buffer) < start[:3]:
                     continue
-                pending = self._shuffled(kept, keyed.key(self.key, lane, epoch, group, buffer))
+                pending = self.shuffled(kept, keyed.key(self.key, lane, epoch, group, buffer))
                 kept.documents.clear()  # so that each slice's text is freed once it is tokenized
                 for number in range(len(pending)):
                     place, part = Place(epoch, group, buffer, number, tick), pending.popleft()
                     if place[:4] >= start[:4]:
                         reader.check()
                         found = Slice(
-                            place, self._pack(part, tick, reader), part.counts, sum(map(len, part.documents))
+                            place, self.pack(part, tick, reader), part.counts, sum(map(len, part.documents))
                         )
                         tick = found.stop
                         part.documents.clear()
@@ -123,7 +128,7 @@ class Lanes:
         if chunks or is_first:
             yield _joined(chunks)
 
-    def _shuffled(self, kept: Kept, key: int) -> deque[Kept]:
+    def shuffled(self, kept: Kept, key: int) -> deque[Kept]:
         """A buffer as slices of even size. The first carries the buffer's counts."""
         documents, origins = kept.documents, kept.origins
         sizes = np.fromiter(map(len, documents), np.int64, len(documents))
@@ -140,17 +145,17 @@ class Lanes:
         edges = [0, *sorted(set(cuts) - {0}), len(documents)]
         return deque(
             Kept(documents[start:stop], origins[start:stop], Counter() if start else kept.counts)
-            for start, stop in zip(edges, edges[1:], strict=False)
+            for start, stop in pairwise(edges)
         )
 
-    def _tokenize(self, part: Kept) -> tuple[Tokens, np.ndarray]:
+    def tokenize(self, part: Kept) -> tuple[Tokens, np.ndarray]:
         return self.recipe.tokenize(part.documents, part.counts)
 
-    def _pack(self, part: Kept, tick: int, reader: Reader) -> Packed:
+    def pack(self, part: Kept, tick: int, reader: Reader) -> Packed:
         if not part.documents:
             return np.empty(0)
         with reader.timing("tokenize"):
-            tokens, kept = self._tokenize(part)
+            tokens, kept = self.tokenize(part)
         recipe, setting = self.recipe, Setting(part.counts, tick, self.rows_per_step, self.key)
         try:
             with reader.timing("pack"):
@@ -191,10 +196,10 @@ class Lanes:
 class Lane:
     """The rolling token buffer: the slices that the next read may need."""
 
-    def __init__(self, lanes: Lanes, number: int, start: Place, reader: Reader) -> None:
-        self._slices = lanes.slices(number, start, reader)
+    def __init__(self, slices: Iterator[Slice], first_tick: int) -> None:
+        self._slices = slices
         self._held: deque[Slice] = deque()
-        self.stop = start.tick  # of all that it has packed
+        self.stop = first_tick  # of all that it has packed
 
     def read(self, start: int, stop: float) -> tuple[np.ndarray | None, list[Slice]]:
         """These ticks, or as many as the lane has, and the slices that hold them. `start` never goes back."""

@@ -85,12 +85,9 @@ class Producer:
         else:
             place = schedule.first_places[cell]
         if lane is None or not is_open or place.tick > max(lane.stop, last.stop if last else 0):
-            lane = self.open_lane(run.source, run.lane, place)
+            lane = Lane(schedule.lanes[run.source].slices(run.lane, place, self._reader), place.tick)
         self._open[cell] = run, lane
         return lane
-
-    def open_lane(self, source: int, number: int, place: Place) -> Lane:
-        return Lane(self._schedule.lanes[source], number, place, self._reader)
 
     def _read(self, cell: int, run: Run, lane: Lane, targets: np.ndarray, part: Part) -> np.ndarray:
         schedule, lanes = self._schedule, self._schedule.lanes[run.source]

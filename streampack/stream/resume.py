@@ -12,7 +12,9 @@ from streampack.errors import ConfigError, StateError
 from streampack.recipe import Recipe
 from streampack.storage import Reader
 from streampack.storage.cache import Cache
+from streampack.stream import count
 from streampack.stream.grid import Layout, choose_layout
+from streampack.stream.lane import Lanes
 from streampack.stream.source import Source
 from streampack.stream.state import SourceState, State
 from streampack.stream.timeline import Span, Timeline
@@ -33,6 +35,7 @@ class Setup:
             0, config.global_batch_size or config.batch_size * self.world_size, config.seq_len
         )
         self._check_batch_sizes(self.timeline(State(spans=[self._first_span], settings={}, sources={})), 0)
+        self._counts: dict[str, tuple[str, list[count.LaneCount]]] = {}
         self.recipe = Recipe.from_config(config)
         with self.reader() as reader:
             self.sources = [
@@ -43,6 +46,24 @@ class Setup:
     def reader(self) -> Reader:
         config = self.config
         return Reader(Cache(config.cache_dir, int(config.cache_gb * 2**30)) if config.cache_dir else None)
+
+    def lanes(self, state: State) -> list[Lanes]:
+        config, size, found = self.config, state.spans[-1].global_batch_size, []
+        for source in self.sources:
+            layout = state.sources[source.name].layout
+            key = keyed.key(config.seed, state.epoch, source.units.fingerprint) if config.shuffle else 0
+            found.append(
+                Lanes(source, self.recipe, layout, key, config.shuffle, config.epochs, size // layout.columns)
+            )
+        return found
+
+    def counted(self, lanes: Lanes) -> list[count.LaneCount]:
+        """Each source's latest count is kept at hand, since not every count can be cached on disk."""
+        name, identity = lanes.source.name, count.identity(lanes)
+        if self._counts.get(name, ("",))[0] != identity:
+            with self.reader() as reader:
+                self._counts[name] = identity, count.counted(lanes, self.threads, reader)
+        return self._counts[name][1]
 
     def timeline(self, state: State) -> Timeline:
         return Timeline(self.config, state.spans, state.step, [*state.skip_steps, *self.config.skip_steps])

@@ -12,10 +12,10 @@ import msgspec
 import numpy as np
 
 from streampack import keyed
-from streampack.errors import StateError
-from streampack.stream import count
+from streampack.errors import ConfigError, StateError
 from streampack.stream.finite import Pass, Run
-from streampack.stream.lane import Lanes, Place
+from streampack.stream.grid import sharing
+from streampack.stream.lane import Place
 from streampack.stream.resume import Setup
 from streampack.stream.state import Cursor, State
 from streampack.stream.timeline import Span
@@ -36,6 +36,11 @@ class Draw:
     is_own: np.ndarray  # [steps, slots]
     ticks: np.ndarray  # each cell's, before the first step
 
+    def own_slots(self) -> tuple[np.ndarray, np.ndarray]:
+        """The step and the slot of each of this process's rows."""
+        steps, slots = self.is_own.nonzero()
+        return steps + self.step, slots + self.first_slot
+
     def rows_per_cell(self, num_steps: int | None = None) -> np.ndarray:
         return np.bincount(self.cells[:num_steps].ravel(), minlength=len(self.ticks) + 1)[:-1]
 
@@ -46,18 +51,7 @@ class Schedule:
         self.timeline = setup.timeline(start)
         self.stride = setup.recipe.ticks_per_row
         size = self.timeline.span(start.step).global_batch_size
-        self.lanes = [
-            Lanes(
-                source,
-                setup.recipe,
-                (layout := start.sources[source.name].layout),
-                keyed.key(config.seed, start.epoch, source.units.fingerprint) if config.shuffle else 0,
-                config.shuffle,
-                config.epochs,
-                size // layout.columns,
-            )
-            for source in setup.sources
-        ]
+        self.lanes = setup.lanes(start)
         grids = [(lanes.layout.columns, lanes.layout.turns) for lanes in self.lanes]
         self.finite: Pass | None = None
         if config.epochs:
@@ -76,8 +70,7 @@ class Schedule:
 
     def _plan_pass(self, columns: int, turns: int) -> Pass:
         setup, start, recipe = self.setup, self.start, self.setup.recipe
-        with setup.reader() as reader:
-            self.counts = [count.counted(lanes, setup.threads, reader) for lanes in self.lanes]
+        self.counts = [setup.counted(lanes) for lanes in self.lanes]
         runs = [
             Run(source, number, 0, recipe.packing.usable_ticks(lane.num_ticks, recipe.frame))
             for source, lanes in enumerate(self.counts)
@@ -98,6 +91,10 @@ class Schedule:
             raise StateError(
                 f"the state, at step {start.step:,}, is too far on for a pass with epochs={setup.config.epochs}: "
                 "some lane has gone past its end. Resume with `steps`, `num_tokens` or more epochs."
+            )
+        if plan.has_empty_rows and setup.config.split == "train" and not recipe.objective.allows_empty_rows:
+            raise ConfigError(
+                "the pass ends with empty rows, which a regression loss cannot ignore: set `drop_last`"
             )
         return plan
 
@@ -147,10 +144,8 @@ class Schedule:
         ]
 
     def sharing(self, world_size: int) -> float:
-        """How many ranks run a lane, on average: the factor by which work is repeated."""
-        readers = sum(np.subtract(*self._column_range(rank, world_size)[::-1]) for rank in range(world_size))
         weights = self.timeline.weights(np.array([self.start.step]))[0] if not self.finite else 1
-        return float((readers / self._columns * weights).sum())
+        return float((np.array([sharing(columns, world_size) for columns in self._columns]) * weights).sum())
 
     def useful_workers(self, num_workers: int) -> int:
         """The most workers that can take micro-batches in turn without two of them running one lane."""
@@ -173,8 +168,11 @@ class Schedule:
                 return workers
         return 1
 
-    def num_batches(self) -> int:
-        setup, start = self.setup, self.start
+    def num_batches(self, from_beginning: bool = False) -> int:
+        setup, start = (
+            self.setup,
+            msgspec.structs.replace(self.start, step=0, rows=0) if from_beginning else self.start,
+        )
         rows = self.timeline.count_rows(start.step, self.end_step) // setup.world_size
         is_within = start.step < self.end_step and not self.timeline.is_skipped(start.step)
         return (rows - start.rows * is_within) // setup.config.batch_size

@@ -1,9 +1,13 @@
 """Move to another step. A counted pass jumps there; endless lanes are replayed, without building a row."""
 
+from copy import copy
+
 from msgspec.structs import replace
 
 from streampack.errors import StateError
 from streampack.storage import Reader
+from streampack.stream import background
+from streampack.stream.deliver import Delivery, Progress
 from streampack.stream.lane import Place
 from streampack.stream.schedule import Schedule
 from streampack.stream.state import State
@@ -12,6 +16,8 @@ from streampack.stream.state import State
 def sought(schedule: Schedule, known: State, step: int) -> Schedule:
     """`known` is the furthest state at hand, which saves replaying from the start."""
     setup = schedule.setup
+    if not 0 <= step <= schedule.end_step:
+        raise StateError(f"there is no step {step:,}: the stream has {schedule.end_step:,} steps")
     if schedule.finite:
         return Schedule(setup, schedule.state_at(step, 0, schedule.finite.ticks(step), {}))
     known = next((state for state in (known, schedule.start) if state.step <= step), None) or _rewound(
@@ -27,6 +33,19 @@ def sought(schedule: Schedule, known: State, step: int) -> Schedule:
             lambda cell: _replay(schedule, cell, int(ticks[cell]), reader), cells, setup.threads
         )
     return Schedule(setup, schedule.state_at(step, 0, ticks, dict(zip(cells, places, strict=True))))
+
+
+def first_step(schedule: Schedule) -> list[Delivery]:
+    """The rows of the step at which a schedule starts."""
+    step, setup = schedule.start.step, schedule.setup
+    if step >= schedule.end_step or schedule.timeline.is_skipped(step):
+        raise StateError(
+            f"step {step:,} is in `skip_steps`, or past the last of the stream's {schedule.end_step:,}"
+        )
+    one = copy(schedule)
+    one.end_step = step + 1
+    with background.running(one, setup.threads) as parts:
+        return list(Progress(one).deliveries(parts))
 
 
 def _rewound(schedule: Schedule) -> State:

@@ -1,0 +1,47 @@
+"""From a YAML config or a source, and flags, to a stream."""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from streampack import cores
+from streampack.cli.arguments import given_settings
+from streampack.config import Config, make_config, read_yaml
+from streampack.errors import StateError
+from streampack.stream import state
+from streampack.stream.resume import Setup
+from streampack.stream.schedule import Schedule
+from streampack.stream.seek import sought
+
+_FOR_A_SOURCE = {"tokenizer": "bytes", "seq_len": 2048, "batch_size": 8}
+
+
+def read_settings(arguments: Namespace) -> dict[str, Any]:
+    flags = {**given_settings(arguments, Config.__struct_fields__), **dict(arguments.set)}
+    if arguments.config.lower().endswith((".yaml", ".yml")):
+        return read_yaml(arguments.config, flags)
+    return {"source": arguments.config, **_FOR_A_SOURCE, **flags}
+
+
+def whole_setup(settings: dict[str, Any], from_state: bool = False) -> tuple[Setup, int]:
+    """One process in place of all ranks, and how many ranks that is."""
+    config = make_config(settings)
+    world_size, config.world_size, config.rank = config.world_size or 1, None, None
+    if not from_state:
+        config.global_batch_size = config.global_batch_size or config.batch_size * world_size
+    return Setup(config, 0, 1, cores.default_threads()), world_size
+
+
+def schedule_at_step(arguments: Namespace, settings: dict[str, Any]) -> Schedule:
+    saved = None
+    if arguments.state:
+        try:
+            saved = json.loads(Path(arguments.state).read_bytes())
+        except ValueError as error:
+            raise StateError(f"{arguments.state} is not a state saved as JSON: {error}") from None
+        saved = state.decode(saved.get("data", saved) if isinstance(saved, dict) else saved)
+        saved.rows = 0  # its cursors are those of its step's start, which any topology can take
+    setup, _ = whole_setup(settings, saved is not None)
+    schedule = Schedule(setup, setup.resumed(saved) if saved else setup.beginning())
+    return schedule if arguments.step is None else sought(schedule, schedule.start, arguments.step)

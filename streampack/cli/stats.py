@@ -1,0 +1,82 @@
+from argparse import Namespace
+from math import ceil
+from typing import Any
+
+import numpy as np
+
+from streampack.cli.page import write_page
+from streampack.cli.settings import read_settings, whole_setup
+from streampack.cli.terminal import report
+from streampack.cores import usable_cores
+from streampack.inspection import survey
+from streampack.stream.grid import sharing
+from streampack.stream.lane import Lanes
+from streampack.stream.timeline import Timeline
+
+_WEIGHED_STEPS = 10_000
+
+
+def run(arguments: Namespace) -> None:
+    setup, world_size = whole_setup(read_settings(arguments))
+    config, start = setup.config, setup.beginning()
+    timeline, size = setup.timeline(start), start.spans[0].global_batch_size
+    with setup.reader() as reader:
+        workers = arguments.workers or usable_cores()
+        surveys = [
+            (lanes, survey.exact(lanes, workers) if arguments.exact else survey.estimate(lanes, reader))
+            for lanes in setup.lanes(start)
+        ]
+    sources = {lanes.source.name: _figures(lanes, found, size, world_size) for lanes, found in surveys}
+    rows = np.array([figures["rows"] for figures in sources.values()])
+    if config.epochs:
+        steps, epochs = (
+            timeline.step_after(config.epochs * rows.sum() * config.seq_len),
+            [config.epochs] * len(rows),
+        )
+    else:
+        steps = config.steps or timeline.step_after(config.num_tokens or 0)
+        epochs = (_planned_rows(timeline, steps) / rows).round(3).tolist()
+    for figures, planned in zip(sources.values(), epochs, strict=True):
+        figures.update(planned_epochs=planned, documents_by_length=figures.pop("documents_by_length"))
+    is_exact = arguments.exact or all(found.scale == 1 for _, found in surveys)
+    totals = {name: sum(figures[name] for figures in sources.values()) for name in ("documents", "tokens")}
+    plan = {"global_batch_size": size, "world_size": world_size, "planned_steps": int(steps)}
+    figures = {"counted": "all" if is_exact else "a sample", **totals, **plan, "sources": sources}
+    if arguments.html:
+        by_source = dict(zip(sources, epochs, strict=True))
+        write_page(arguments.html, "stats.html", title="Corpus statistics", figures=figures, epochs=by_source)
+    report(figures, arguments.json)
+
+
+def _figures(lanes: Lanes, found: survey.Survey, global_batch_size: int, world_size: int) -> dict[str, Any]:
+    counts, recipe, layout = found.counts, lanes.recipe, lanes.layout
+    rows = counts["ticks"] / recipe.ticks_per_row
+    is_stream = counts["packed_tokens"] == counts["ticks"]
+    names = (
+        "documents",
+        "tokens",
+        "cut_documents",
+        "dropped_documents",
+        "filtered_records",
+        "empty_records",
+        "bad_records",
+    )
+    return {
+        **{name: round(counts[name] * found.scale) for name in names},
+        "rows": ceil(rows * found.scale),
+        "fill": 1.0 if is_stream else round(counts["packed_tokens"] / (rows * recipe.frame.seq_len), 4),
+        "steps_an_epoch": ceil(rows * found.scale / global_batch_size),
+        "lanes": f"{layout.columns} x {layout.turns}",
+        "times_each_lane_is_run": sharing(layout.columns, world_size),
+        "documents_by_length": {
+            f"{2 ** (bits - 1):,}-{2**bits - 1:,}": round(found.lengths[bits] * found.scale)
+            for bits in range(min(found.lengths), max(found.lengths) + 1)
+        },
+    }
+
+
+def _planned_rows(timeline: Timeline, num_steps: int) -> np.ndarray:
+    """By source. Steps that are skipped use up rows too."""
+    steps = np.linspace(0, num_steps - 1, min(num_steps, _WEIGHED_STEPS)).round().astype(np.int64)
+    sizes = np.array([timeline.span(step).global_batch_size for step in steps.tolist()])
+    return np.asarray((timeline.weights(steps) * sizes[:, None]).mean(axis=0) * num_steps)

@@ -1,0 +1,112 @@
+"""A pipeline stage that packs the samples of a `webdataset` pipeline, or of any iterable.
+
+It keeps two promises: each token that comes in goes out once, and `model(**batch)` is right. The
+order, the split among ranks and workers, and resuming are the pipeline's, and ranks may end unevenly.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from itertools import count
+from typing import Any
+
+import numpy as np
+from torch.utils.data import get_worker_info
+
+from streampack import keyed, ranks
+from streampack.batch import Batch, build_batches
+from streampack.config import LONE_SOURCE, make_config
+from streampack.errors import ConfigError, DataError
+from streampack.packing.base import Setting, TooLong
+from streampack.recipe import Recipe
+from streampack.records import BadRecord
+from streampack.stream.lane import Lane, Place, Slice
+from streampack.tokens import SEGMENT
+
+_SETTINGS = (
+    "tokenizer",
+    "seq_len",
+    "batch_size",
+    "packing",
+    "objective",
+    "bos",
+    "eos",
+    "pad",
+    "text_field",
+    "seed",
+)
+
+
+class Pack:
+    """Samples are texts, lists of ids, or dicts with a `text` or a `txt`. The last batch may have empty rows."""
+
+    def __init__(self, **settings: Any) -> None:
+        for name in settings.keys() - _SETTINGS:
+            raise ConfigError(f"Pack takes no `{name}`; its settings are {', '.join(_SETTINGS)}")
+        config = make_config({"source": "", **settings})
+        if getattr(config.packing, "contiguous", False):
+            raise ConfigError(
+                "Pack reads one stream, so its rows cannot be `contiguous`: use a PackedDataset"
+            )
+        self._recipe, self._size, self._text_field = (
+            Recipe.from_config(config),
+            config.batch_size,
+            config.text_field,
+        )
+        self._key = keyed.key(config.seed, ranks.find_position(config)[0])
+
+    def __call__(self, samples: Iterable[Any]) -> Iterator[Batch]:
+        recipe, size, worker = self._recipe, self._size, get_worker_info()
+        packing, frame, stride = recipe.packing, recipe.frame, recipe.ticks_per_row
+        lane = Lane(self._slices(samples), 0)
+        for step in count():
+            start = step * size * stride
+            ticks, _ = lane.read(start, start + size * stride + packing.lookahead(frame))
+            num_rows = min(size, -((start - packing.usable_ticks(lane.stop, frame)) // stride))
+            if ticks is None or num_rows <= 0:
+                return
+            rows = frame.padding((size, frame.width))
+            rows[:, 0] |= SEGMENT
+            rows[:num_rows] = packing.rows(ticks, num_rows, frame, start == 0)
+            # With the ids in the key, a later pass in another order gets other masks.
+            key = keyed.key(self._key, worker and worker.id, step, int(rows.sum()))
+            keys, sources = (
+                partial(keyed.hashes, key, np.arange(size)),
+                -(np.arange(size) >= num_rows).astype(int),
+            )
+            yield from build_batches(recipe, rows, keys, [step], [LONE_SOURCE, None], sources)
+
+    def _slices(self, samples: Iterable[Any]) -> Iterator[Slice]:
+        recipe, tick, counts = self._recipe, 0, Counter[str]()
+        for documents in self._groups(samples):
+            tokens, _ = recipe.tokenize(documents, counts)
+            try:
+                packed = recipe.packing.pack(
+                    tokens, recipe.frame, Setting(counts, tick, self._size, self._key)
+                )
+            except TooLong as error:
+                raise DataError(
+                    f"a sample has {error.args[1]:,} tokens, and a row has room for {recipe.frame.room:,}"
+                ) from None
+            yield Slice(Place(tick=tick), packed, counts, 0)
+            tick += len(packed)
+
+    def _groups(self, samples: Iterable[Any]) -> Iterator[list[bytes]]:
+        recipe, field = self._recipe, self._text_field
+        documents, room = list[bytes](), recipe.packing.slice_bytes(recipe.frame)
+        left = room
+        for number, sample in enumerate(samples):
+            record = sample if isinstance(sample, Mapping) else {field: sample}
+            record = {"text": record["txt"], **record} if "txt" in record else dict(record)
+            try:
+                document = recipe.objective.document(record, field, recipe.tokenizer)
+            except BadRecord as error:
+                raise DataError(f"sample {record.get('__key__', number)!r}: {error}") from None
+            if document:
+                documents.append(document)
+                left -= len(document)
+            if left <= 0:
+                yield documents
+                documents, left = [], room
+        if documents:
+            yield documents
