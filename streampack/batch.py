@@ -64,14 +64,15 @@ class Batch(dict[str, Any]):
         return changed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """As arrays in the message itself: a worker sends them far sooner than one shared file each."""
-        details = self._details and replace(self._details, origin=None, tokenizer=self.target_bytes)
-        is_plain = {
-            k
-            for k, v in self.items()
-            if isinstance(v, torch.Tensor) and v.is_cpu and not v.is_floating_point()
-        }
-        return _rebuilt, ({k: v.numpy() if k in is_plain else v for k, v in self.items()}, is_plain, details)
+        """As narrow arrays in the message itself: a worker sends them far sooner than a shared file each."""
+        values, details = dict(self), self._details
+        narrowed = {key: _narrowed(value.numpy()) for key, value in self.items() if _is_cpu_integers(value)}
+        values.update(narrowed)
+        if details:
+            labels = _narrowed(details.labels) if details.labels.dtype == np.int64 else details.labels
+            labels = next((found for found in narrowed.values() if np.array_equal(found, labels)), labels)
+            details = replace(details, labels=labels, origin=None, tokenizer=self.target_bytes)
+        return _rebuilt, (values, {key: self[key].numpy().dtype for key in narrowed}, details)
 
     @property
     def details(self) -> Details:
@@ -153,8 +154,19 @@ class Batch(dict[str, Any]):
         return create_block_mask(may_attend, rows, None, width, width, device=str(segments.device))
 
 
-def _rebuilt(values: dict[str, Any], tensors: set[str], details: Details | None) -> Batch:
-    batch = Batch({k: torch.from_numpy(v) if k in tensors else v for k, v in values.items()})
+def _is_cpu_integers(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype in (torch.int64, torch.int32)
+
+
+def _narrowed(array: np.ndarray) -> np.ndarray:
+    low, high = array.min(initial=0), array.max(initial=0)
+    return array.astype(
+        np.uint16 if low >= 0 and high < 2**16 else np.int32 if max(-low, high) < 2**31 else np.int64
+    )
+
+
+def _rebuilt(values: dict[str, Any], dtypes: dict[str, np.dtype], details: Details | None) -> Batch:
+    batch = Batch({k: torch.from_numpy(v.astype(dtypes[k])) if k in dtypes else v for k, v in values.items()})
     batch._details = details
     return batch
 

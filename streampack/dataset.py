@@ -52,6 +52,7 @@ class PackedDataset(IterableDataset[Batch]):
         self._mailbox = Mailbox((1 << 20) + 64 * self._schedule.num_cells)
         self._start_at(self._schedule)
         self._has_warned, self._held = False, held.hold(self._schedule)
+        self.tokenizer.prepare_for(min(threads, len(self._schedule.own_cells)))
         advice.log_summary(self._schedule)
 
     @classmethod

@@ -7,8 +7,10 @@ knows every cursor, no lane is run twice, and a sixth of the bytes cross between
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
+from math import prod
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
@@ -19,6 +21,7 @@ from streampack.stream.produce import Part, Producer
 if TYPE_CHECKING:
     from streampack.dataset import PackedDataset
 
+_SLOT_TOKENS = 1 << 20  # for all workers together: those of a usual draw
 _OPTIONS = ("persistent_workers", "multiprocessing_context", "prefetch_factor", "worker_init_fn", "timeout")
 
 
@@ -42,8 +45,10 @@ class Loader:
         self._pin_memory = pin_memory and torch.accelerator.is_available()
         if num_workers:
             # Its own generator, so that starting workers does not move the trainer's random state.
+            # One slot for each part that a worker may have on its way, and for those being read and written.
+            self._slots = _Slots(num_workers, (options.get("prefetch_factor") or 2) + 2)
             self._workers = DataLoader(
-                _Parts(dataset),
+                _Parts(dataset, self._slots),
                 None,
                 num_workers=num_workers,
                 collate_fn=_unchanged,
@@ -62,7 +67,7 @@ class Loader:
         count = min(self.num_workers, len(self.dataset.current_schedule().own_cells))
         parts: Any = iter(self._workers)
         try:
-            yield iter(lambda: list(islice(parts, count)), [])
+            yield iter(lambda: list(map(self._slots.take, islice(parts, count))), [])
         except BaseException as error:
             if not isinstance(error, GeneratorExit):
                 self._workers._iterator = None
@@ -85,16 +90,44 @@ class Loader:
         self.dataset.load_state_dict(states)
 
 
-class _Parts(IterableDataset[Part]):
-    def __init__(self, dataset: "PackedDataset") -> None:
-        self._dataset = dataset
+class _Slots:
+    """Shared memory that workers use in rotation. A pipe would cost as much as reading the rows did."""
 
-    def __iter__(self) -> Iterator[Part]:
+    def __init__(self, num_workers: int, depth: int) -> None:
+        self._memory = torch.zeros(
+            (num_workers, depth, _SLOT_TOKENS // num_workers), dtype=torch.int32
+        ).share_memory_()
+
+    def put(self, part: Part, worker: int, number: int) -> tuple[Part, int, int]:
+        """Moves the rows that fit into a slot, and leaves their shapes in their place."""
+        slot = number % self._memory.shape[1]
+        free = self._memory[worker, slot].numpy().view(np.uint32)
+        for index, (source, where, rows) in enumerate(part.rows):
+            if rows.size <= len(free):
+                free[: rows.size].reshape(rows.shape)[:], free = rows, free[rows.size :]
+                part.rows[index] = source, where, rows.shape  # type: ignore[assignment]
+        return part, worker, slot
+
+    def take(self, sent: tuple[Part, int, int]) -> Part:
+        part, worker, slot = sent
+        used = self._memory[worker, slot].numpy().view(np.uint32)
+        for index, (source, where, rows) in enumerate(part.rows):
+            if isinstance(rows, tuple):
+                part.rows[index], used = (source, where, used[: prod(rows)].reshape(rows)), used[prod(rows) :]
+        return part
+
+
+class _Parts(IterableDataset[tuple[Part, int, int]]):
+    def __init__(self, dataset: "PackedDataset", slots: _Slots) -> None:
+        self._dataset, self._slots = dataset, slots
+
+    def __iter__(self) -> Iterator[tuple[Part, int, int]]:
         schedule, worker = self._dataset.current_schedule(), get_worker_info()
         assert worker is not None
         if cells := schedule.own_cells[worker.id :: worker.num_workers]:
             with schedule.setup.reader() as reader:
-                yield from Producer(schedule, cells, reader).parts(schedule.draws())
+                for number, part in enumerate(Producer(schedule, cells, reader).parts(schedule.draws())):
+                    yield self._slots.put(part, worker.id, number)
 
 
 def _on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:

@@ -41,7 +41,7 @@ def too_large(where: str) -> DataError:
 
 def lookup(record: Any, field: str) -> Any:
     """A field by its name, its name in another letter case, or a dotted path; else MISSING."""
-    if not isinstance(record, Mapping):
+    if type(record) is not dict and not isinstance(record, Mapping):
         return MISSING
     if field in record:
         return record[field]

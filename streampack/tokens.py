@@ -4,7 +4,7 @@ Flags are set from lengths when documents are framed and packed, so no later sta
 and moving a token moves all that is known about it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from functools import cached_property
 from itertools import pairwise
 
@@ -31,7 +31,7 @@ class Tokens:
     @staticmethod
     def join(sequences: Sequence[np.ndarray]) -> "Tokens":
         ids = np.concatenate([np.empty(0, np.uint32), *sequences], dtype=np.uint32, casting="unsafe")
-        return Tokens(ids, offsets_of(np.fromiter(map(len, sequences), np.int64, len(sequences))))
+        return Tokens(ids, offsets_of(lengths_of(sequences)))
 
     @property
     def lengths(self) -> np.ndarray:
@@ -59,6 +59,16 @@ class SpacedTokens(Tokens):
         if are_long(lengths := self.lengths):
             return gather(self.spaced, self.spares - lengths, lengths)
         return np.delete(self.spaced, self.spares)
+
+
+def lengths_of(items: Sequence[Sized]) -> np.ndarray:
+    return np.fromiter(map(len, items), np.int64, len(items))
+
+
+def distinct(*arrays: np.ndarray) -> np.ndarray:
+    """Their values, sorted. For integers this is many times faster than `np.unique`."""
+    values = np.sort(np.concatenate(arrays))
+    return values[np.append(True, values[1:] != values[:-1])]
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from streampack.errors import DataError
 from streampack.formats import Chunk, Wanted
 from streampack.records import MISSING, BadRecord, Record, Texts
 from streampack.storage import Reader
+from streampack.tokens import lengths_of
 
 log = logging.getLogger("streampack")
 
@@ -34,8 +35,21 @@ _LOGGED_BAD_RECORDS = 10
 
 class Kept(NamedTuple):
     documents: list[bytes]
+    sizes: np.ndarray
     origins: np.ndarray  # each one's unit << 32 | its index there
     counts: Counter[str]
+
+    @staticmethod
+    def join(chunks: list["Kept"]) -> "Kept":
+        """Empties `chunks`, so that nothing else holds their documents."""
+        none = np.empty(0, np.int64)
+        sizes, origins = (np.concatenate([none, *(chunk[column] for chunk in chunks)]) for column in (1, 2))
+        joined = Kept([], sizes, origins, Counter())
+        for chunk in chunks:
+            joined.documents.extend(chunk.documents)
+            joined.counts.update(chunk.counts)
+        chunks.clear()
+        return joined
 
 
 @dataclass
@@ -76,13 +90,13 @@ class Documents:
                 indices = indices[is_in_split]
             origins, counts = indices + (unit << 32), Counter[str]()
             documents = self._texts(chunk)
-            if documents is None or not all(documents):
+            if documents is None or not (sizes := lengths_of(documents)).all():
                 documents, origins = self._one_by_one(documents or chunk, origins, counts, reader)
+                sizes = lengths_of(documents)
             counts["records"] += len(documents)
-            if max(map(len, documents), default=0) > records.MAX_DOCUMENT_BYTES:
-                origin = origins[np.argmax([len(document) for document in documents])]
-                raise records.too_large(", ".join(self.locate(int(origin), reader)))
-            yield Kept(documents, origins, counts)
+            if sizes.max(initial=0) > records.MAX_DOCUMENT_BYTES:
+                raise records.too_large(", ".join(self.locate(int(origins[sizes.argmax()]), reader)))
+            yield Kept(documents, sizes, origins, counts)
 
     def _texts(self, chunk: Chunk) -> list[bytes] | None:
         """The quick way, for a chunk in which every record simply has its text."""

@@ -1,5 +1,6 @@
 """Parquet and Arrow, through pyarrow, which is kept off its own threads so that nothing outlives a read."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from streampack.tokens import offsets_of
 # Chunks are counted in rows, since how many bytes a batch takes in memory is pyarrow's business.
 _MOST_PARQUET_ROWS = 2048
 _ARROW_ROWS = 128
+_SMALL_GROUP_BYTES = 8 << 20
 
 
 class _Columnar(FileFormat):
@@ -91,6 +93,7 @@ class Parquet(_Columnar):
 
     def divide(self, part_bytes: int, reader: Reader | None) -> None:
         import_extra("pyarrow.parquet", "parquet")
+        import_extra("pyarrow", "parquet").array([])  # its first array imports pandas: not in the first batch
         self.text_bytes = 2 * self.file.size
         if not reader:
             return
@@ -126,9 +129,16 @@ class Parquet(_Columnar):
                         _MOST_PARQUET_ROWS,
                     )
                 )
-                yield from self.chunks(
+                chunks = self.chunks(
                     file.iter_batches(rows, [number], columns, use_threads=False), rows, wanted
                 )
+                if group.total_byte_size > _SMALL_GROUP_BYTES:
+                    yield from chunks
+                    continue
+                # Its open reader would take several times the memory that its records do.
+                waiting = deque(chunks)
+                while waiting:
+                    yield waiting.popleft()
 
     def locate(self, part: int, index: int, reader: Reader) -> str:
         metadata = self._metadata(reader)

@@ -77,17 +77,14 @@ def exact(lanes: Lanes, workers: int) -> Survey:
 
 def estimate(lanes: Lanes, reader: Reader) -> Survey:
     units, surveyed = lanes.source.units, _SurveyedLanes.like(lanes)
-    sample, share = Kept([], np.empty(0, np.int64), Counter()), 0.0
-    origins, num_bytes = [sample.origins], 0
+    sample, share, num_bytes = list[Kept](), 0.0, 0
     for position in range(len(units)):
         unit = keyed.permuted(lanes.key, len(units), position)
         reader.take_counts()
         read, fraction = 0, 1.0
         for kept in lanes.source.documents.open(unit, reader):
-            sample.documents.extend(kept.documents)
-            sample.counts.update(kept.counts)
-            origins.append(kept.origins)
-            read += sum(map(len, kept.documents)) + 100 * kept.counts["records"]
+            sample.append(kept)
+            read += int(kept.sizes.sum()) + 100 * kept.counts["records"]
             source, _ = units.find(unit)
             # A whole file may be far larger than the sample. What has been read of it stands for the rest.
             if (
@@ -101,7 +98,7 @@ def estimate(lanes: Lanes, reader: Reader) -> Survey:
         if (num_bytes := num_bytes + read) >= _SAMPLED_BYTES:
             break
     tick = 0
-    for part in surveyed.shuffled(sample._replace(origins=np.concatenate(origins)), lanes.key):
+    for part in surveyed.shuffled(Kept.join(sample), lanes.key):
         tick += len(surveyed.pack(part, tick, reader))
     if not tick:
         raise nothing_kept(surveyed.found.counts, f"a sample of {lanes.source.description}")

@@ -66,6 +66,8 @@ class Classify(Objective, tag="classify", frozen=True):
             if str(value).strip().lower() not in names:
                 raise BadRecord(f"the label {value!r} is not one of `labels`: {list(self.labels)}")
             return struct.pack("<i", names.index(str(value).strip().lower()))
+        if type(value) is int and 0 <= value < 2**31 and not self.regression:
+            return value.to_bytes(4, "little")
         try:
             number = float(value if isinstance(value, Real | str) else "none")
             if self.regression and np.isfinite(number):

@@ -15,7 +15,7 @@ from streampack.errors import ConfigError
 from streampack.packing.base import Frame, Packed, Packing, Setting
 from streampack.packing.whole import Pieces, cut, lay_out, overhead
 from streampack.records import Ids
-from streampack.tokens import Tokens, offsets_of
+from streampack.tokens import Tokens, distinct, lengths_of, offsets_of
 
 _ENDS_BEFORE_SPACE = ".!?…।॥؟۔"
 _ENDS = "。！？"  # in scripts that leave no space after them
@@ -40,7 +40,7 @@ class Sentences(Packing, tag="sentences", frozen=True):
                 "`sentences` needs text, and this corpus is already tokenized: use another packing"
             )
         text = b"".join([*documents, bytes(_MARGIN)])
-        starts = offsets_of(np.fromiter(map(len, documents), np.int64, len(documents)))
+        starts = offsets_of(lengths_of(documents))
         cuts = _cuts(text, starts, self.unit)
         edges = cuts.tolist()
         tokens = encode([text[start:stop] for start, stop in pairwise(edges)])
@@ -61,7 +61,7 @@ class Sentences(Packing, tag="sentences", frozen=True):
         while firsts[-1] < len(edges) - 1:
             firsts.append(following[firsts[-1]])
 
-        bounds = np.union1d(edges[firsts], tokens.offsets)
+        bounds = distinct(edges[firsts], tokens.offsets)
         documents = tokens.offsets.searchsorted(bounds[:-1], "right") - 1
         pieces = Pieces(bounds[:-1], np.diff(bounds), documents, tokens.offsets[documents] == bounds[:-1])
         return lay_out(tokens, pieces, bounds.searchsorted(edges[firsts]), frame)
@@ -72,10 +72,9 @@ def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
     data = np.frombuffer(text, np.uint8)
     # The four bytes at each offset, to compare with whole characters.
     words = np.ndarray(len(data) - 3, "<u4", data, strides=1)
-    is_space = data <= ord(" ")
     line_ends = np.flatnonzero(data == ord("\n"))
     line_ends = line_ends[data[line_ends - 1] != ord("\n")]
-    for at in np.flatnonzero(is_space[line_ends - 1]).tolist():
+    for at in np.flatnonzero(data[line_ends - 1] <= ord(" ")).tolist():
         start = int(line_ends[at - 1]) if at else 0
         line_ends[at] = start + len(text[start : line_ends[at]].rstrip())
     found = [document_starts, line_ends]
@@ -89,8 +88,8 @@ def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
             for _ in range(3):
                 stops += _sizes_of(_CLOSERS + _ENDS, words[stops])
             is_lower_case = data[stops + 1] - np.uint8(ord("a")) < 26  # as after "e.g."
-            found.append(stops[is_space[stops] & ~is_lower_case] if needs_space else stops)
-    return np.unique(np.minimum(np.concatenate(found), document_starts[-1]))
+            found.append(stops[(data[stops] <= ord(" ")) & ~is_lower_case] if needs_space else stops)
+    return distinct(np.minimum(np.concatenate(found), document_starts[-1]))
 
 
 def _sizes_of(characters: str, words: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 from streampack.errors import StreampackError, import_extra
@@ -25,10 +26,12 @@ def runner(workers: int, scheduler: str | None = None) -> Iterator[Run]:
         with import_extra("distributed", "dask").Client(scheduler) as client:
             yield partial(_in_order, client.get_executor(pure=False))
     elif workers == 1:
-        yield lambda tasks: (task() for task in tasks)
+        yield in_process
     else:
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
         try:
+            for _ in range(workers):  # so that all have started by the time that there is work for all
+                pool.submit(_start)
             yield partial(_in_order, pool)
         except BaseException:
             for process in list(pool._processes.values()):
@@ -36,6 +39,10 @@ def runner(workers: int, scheduler: str | None = None) -> Iterator[Run]:
             raise
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def in_process(tasks: Tasks) -> Iterator[Any]:
+    return (task() for task in tasks)
 
 
 def _in_order(executor: Executor, tasks: Tasks) -> Iterator[Any]:
@@ -51,6 +58,10 @@ def _in_order(executor: Executor, tasks: Tasks) -> Iterator[Any]:
         raise StreampackError(
             "a worker died, perhaps for lack of memory. Run again with fewer --workers."
         ) from None
+
+
+def _start() -> None:
+    import_module("streampack.sharder.tasks")
 
 
 def _follow_parent() -> None:

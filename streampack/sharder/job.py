@@ -21,7 +21,7 @@ from streampack.corpus import Documents, Units, find_inputs
 from streampack.corpus.documents import check_mostly_good, nothing_kept, reading_fingerprint
 from streampack.corpus.units import split_interval
 from streampack.errors import ConfigError
-from streampack.sharder.executors import Run, Tasks, runner
+from streampack.sharder.executors import Run, Tasks, in_process, runner
 from streampack.sharder.samples import to_sample
 from streampack.sharder.tasks import SECTIONS, Extent, Spill, Workspace, even_cuts
 from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, Manifest, decode_manifest
@@ -30,6 +30,7 @@ from streampack.storage.store import Missing
 
 _SPILL_BYTES = 64 << 20
 _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 16 << 20, 256 << 20  # unless a size is given
+_WORTH_A_WORKER_BYTES = 1 << 20
 _LEAST_TASKS = 16  # in each pass, so that a small corpus too is shared among cores
 
 
@@ -73,8 +74,12 @@ def shard(
     manifest, counts = _claim(space, job, keyed.digest(job, units.version, reading.on_error)), Counter[str]()
     if manifest is None:
         documents = Documents(units, reading, None, False, partial(to_sample, text_field=reading.text_field))
-        with runner(options.workers, options.scheduler) as run:
-            spills = _read(space, documents, run, counts)
+        with runner(
+            min(options.workers, 1 + units.text_bytes // _WORTH_A_WORKER_BYTES), options.scheduler
+        ) as run:
+            spills = _read(
+                space, documents, run if len(units) > 1 or options.scheduler else in_process, counts
+            )
             entries = _write(space, spills, options.shard_bytes, run)
         manifest = Manifest(text_field=reading.text_field, job=job, shards=entries)
         store.write(store.join(folder, MANIFEST_NAME), manifest.encode())

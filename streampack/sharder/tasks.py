@@ -25,7 +25,7 @@ from streampack.shards import blocks, frames
 from streampack.shards.manifest import WORK_FOLDER, ShardEntry
 from streampack.storage import File, Reader, Store
 from streampack.storage.store import Missing
-from streampack.tokens import offsets_of
+from streampack.tokens import lengths_of, offsets_of
 
 T = TypeVar("T")
 SECTIONS = 256
@@ -99,7 +99,7 @@ class Workspace:
                         num_bytes = 0
                     samples += kept.documents
                     origins.append(kept.origins)
-                    num_bytes += sum(map(len, kept.documents)) + 100 * len(kept.documents)
+                    num_bytes += int(kept.sizes.sum()) + 100 * len(kept.documents)
                     counts.update(kept.counts)
         if samples:
             flush()
@@ -113,7 +113,7 @@ class Workspace:
         return self.once(name, Spill, partial(self._write_spill, name, samples, keys, depth))
 
     def _write_spill(self, name: str, samples: list[bytes], keys: np.ndarray, depth: int) -> Spill:
-        sizes = np.fromiter(map(len, samples), np.int64, len(samples))
+        sizes = lengths_of(samples)
         if self.key is None:
             sections = offsets_of(sizes)[:-1] * SECTIONS // max(1, sizes.sum())
         else:

@@ -144,10 +144,17 @@ class Store:
 
     def _read_once(self, file: File, start: int, stop: int, attempts: Attempts) -> tuple[bytes, int, str]:
         if self.is_local:
-            with open(file.path, "rb", buffering=0) as handle:
-                handle.seek(start)
-                data, status = handle.read(stop - start), os.fstat(handle.fileno())
-            return data, status.st_size, str(status.st_mtime)
+            # As few system calls as will do: after each, this thread must win the GIL back from the trainer.
+            handle = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+            try:
+                os.lseek(handle, start, os.SEEK_SET)
+                data = os.read(handle, stop - start)
+                if file.version is None and len(data) == stop - start:
+                    return data, file.size, ""
+                status = os.fstat(handle)
+                return data, status.st_size, str(status.st_mtime)
+            finally:
+                os.close(handle)
         if self.is_http:
             return self._await(http.read(self.fs, file.path, start, stop), attempts)
         try:

@@ -19,7 +19,7 @@ from streampack.tokens import DOCUMENT, PADDING, SEGMENT
 
 # Rows become batches this many tokens at a time: enough to share the cost of each array operation,
 # and few enough to stay in the CPU's cache.
-_DELIVERED_TOKENS = 1 << 15
+_DELIVERED_TOKENS = 1 << 16
 _WIDE_ROW = 1024
 _RECORD_COUNTS = ("records", "filtered_records", "empty_records", "bad_records", "split_documents")
 _LOSS_COUNTS = ("truncated_documents", "truncated_tokens", "dropped_documents", "dropped_tokens")

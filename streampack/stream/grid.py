@@ -18,6 +18,7 @@ from streampack.recipe import Recipe
 from streampack.stream.deal import balance
 
 _BUFFER_BYTES = 4 << 20
+_UNITS_FOR_A_TURN = 2 * _BUFFER_BYTES // CHUNK_BYTES
 _FAIR_SHARE = 0.95  # of the mean, that the lightest lane must hold
 
 
@@ -73,9 +74,11 @@ def _grid(
     if not config.shuffle:
         return 1, 1
     for columns in range(min(common, max(8, min(batch_sizes) // 8)), 0, -1):
-        # A mix has lanes for each source, which is enough for its workers.
         for turns in (4, 2, 1):
-            is_allowed = common % columns == 0 and (turns == 1 or turns * num_sources <= 4)
+            # Turns only let one rank use more cores. A mix has lanes enough for that, and in a small corpus
+            # it is not worth lanes whose buffers would be short.
+            is_large = not units.is_even or len(units) >= _UNITS_FOR_A_TURN * columns * turns
+            is_allowed = common % columns == 0 and (turns == 1 or (is_large and turns * num_sources <= 4))
             if is_allowed and _is_fair(units, columns * turns, least_bytes):
                 return columns, turns
     return 1, 1

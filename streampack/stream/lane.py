@@ -105,7 +105,7 @@ class Lanes:
                     if place[:4] >= start[:4]:
                         reader.check()
                         found = Slice(
-                            place, self.pack(part, tick, reader), part.counts, sum(map(len, part.documents))
+                            place, self.pack(part, tick, reader), part.counts, int(part.sizes.sum())
                         )
                         tick = found.stop
                         part.documents.clear()
@@ -117,21 +117,20 @@ class Lanes:
         chunks, num_bytes, seen, is_first = [], 0, Counter[str](), True
         for chunk in _side_by_side(units, self._deal.side_by_side):
             chunks.append(chunk)
-            num_bytes += sum(map(len, chunk.documents))
+            num_bytes += int(chunk.sizes.sum())
             if self.source.config.on_error == "skip":
                 seen.update(chunk.counts)
                 check_mostly_good(seen, 1000, self.source.description)
             if num_bytes >= limit or len(chunks) * 2**12 >= limit:
-                yield _joined(chunks)
+                yield Kept.join(chunks)
                 num_bytes, is_first = 0, False
         check_mostly_good(seen, 1 if len(units) == len(self.source.units) else 10, self.source.description)
         if chunks or is_first:
-            yield _joined(chunks)
+            yield Kept.join(chunks)
 
     def shuffled(self, kept: Kept, key: int) -> deque[Kept]:
         """A buffer as slices of even size. The first carries the buffer's counts."""
-        documents, origins = kept.documents, kept.origins
-        sizes = np.fromiter(map(len, documents), np.int64, len(documents))
+        documents, sizes, origins, _ = kept
         if self.shuffle:
             order = keyed.permutation(key, len(documents))
             documents, origins, sizes = (
@@ -144,7 +143,12 @@ class Lanes:
         cuts = np.cumsum(sizes).searchsorted(np.arange(1, num_slices) * total // num_slices, "right").tolist()
         edges = [0, *sorted(set(cuts) - {0}), len(documents)]
         return deque(
-            Kept(documents[start:stop], origins[start:stop], Counter() if start else kept.counts)
+            Kept(
+                documents[start:stop],
+                sizes[start:stop],
+                origins[start:stop],
+                Counter() if start else kept.counts,
+            )
             for start, stop in pairwise(edges)
         )
 
@@ -249,15 +253,3 @@ def _side_by_side(units: Iterable[Iterator[T]], width: int) -> Iterator[T]:
         else:
             reading.rotate(-1)
             yield chunk
-
-
-def _joined(chunks: list[Kept]) -> Kept:
-    """Empties `chunks`."""
-    joined = Kept(
-        [], np.concatenate([np.empty(0, np.int64), *(chunk.origins for chunk in chunks)]), Counter()
-    )
-    for chunk in chunks:
-        joined.documents.extend(chunk.documents)
-        joined.counts.update(chunk.counts)
-    chunks.clear()
-    return joined

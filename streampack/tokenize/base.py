@@ -63,6 +63,9 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def prepare_for(self, threads: int) -> None:  # noqa: B027
+        """Do now whatever that many threads would otherwise hold up the first batch with."""
+
     def encode_runs(self, texts: list[bytes], firsts: list[int]) -> Tokens:
         """Texts that each follow a control token, but for those at `firsts`, which start a conversation."""
         return self.encode(texts)

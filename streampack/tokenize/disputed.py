@@ -4,9 +4,13 @@ A document that holds one goes to `tokenizers`. The sweep in tests/test_tokenize
 that are missing, so run it whenever an engine's pin moves.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from streampack.tokens import offsets_of
+from streampack.tokens import lengths_of, offsets_of
+
+_MANY_TEXTS = 500
 
 # Letters and numbers that gigatoken knows and tokenizers does not.
 NEW_LETTERS = """
@@ -45,10 +49,18 @@ class CodePoints:
 
     def find(self, texts: list[bytes]) -> list[int]:
         """The indices of the texts that hold one."""
-        suspects = sorted({i for lead in self._lead_bytes for i, text in enumerate(texts) if lead in text})
+        if not self._lead_bytes:
+            return []
+        # Long texts are ruled out one by one, at memchr's speed. Short ones are quicker looked at together.
+        suspects: Sequence[int] = range(len(texts))
+        if len(texts) < _MANY_TEXTS:
+            suspects = sorted(
+                {i for lead in self._lead_bytes for i, text in enumerate(texts) if lead in text}
+            )
+            texts = [texts[i] for i in suspects]
         if not suspects:
             return []
-        data = np.frombuffer(b"".join([*(texts[i] for i in suspects), bytes(3)]), np.uint8)
+        data = np.frombuffer(b"".join([*texts, bytes(3)]), np.uint8)
         at = np.flatnonzero(data >= self._lead_bytes[0])
         lead = data[at].astype(np.int32)
         points = (lead & np.where(lead < 0xE0, 0x1F, 0x0F)) << 6 | data[at + 1] & 0x3F
@@ -57,5 +69,5 @@ class CodePoints:
         hits = at[self._is_listed[points]]
         if not len(hits):
             return []
-        offsets = offsets_of(np.array([len(texts[i]) for i in suspects]))
+        offsets = offsets_of(lengths_of(texts))
         return [suspects[i] for i in np.unique(np.searchsorted(offsets, hits, "right") - 1)]

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import tokenizers
 
-from streampack.tokens import Tokens, offsets_of
+from streampack.tokens import Tokens, lengths_of, offsets_of
 
 IS_TOKENIZERS_1 = hasattr(tokenizers.Tokenizer, "compile")
 
@@ -46,7 +46,7 @@ class Reference:
             found = self.tokenizer.encode_batch(strings, add_special_tokens=False, encode_special_tokens=True)
             return Tokens.join([np.from_dlpack(encoding.ids_dlpack) for encoding in found])
         found = self.tokenizer.encode_batch_fast(strings, add_special_tokens=False)
-        offsets = offsets_of(np.fromiter(map(len, found), np.int64, len(found)))
+        offsets = offsets_of(lengths_of(found))
         return Tokens(np.fromiter(chain.from_iterable(e.ids for e in found), np.uint32, offsets[-1]), offsets)
 
     def encode_one(self, text: bytes) -> list[int]:

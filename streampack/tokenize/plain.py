@@ -7,7 +7,7 @@ import numpy as np
 
 from streampack.errors import ConfigError, DataError
 from streampack.tokenize.base import Template, Tokenizer, usual_roles
-from streampack.tokens import Tokens, offsets_of
+from streampack.tokens import Tokens, lengths_of, offsets_of
 
 
 class ByteTokenizer(Tokenizer):
@@ -24,7 +24,7 @@ class ByteTokenizer(Tokenizer):
 
     def encode(self, texts: list[bytes]) -> Tokens:
         ids = np.frombuffer(b"".join(texts), np.uint8).astype(np.uint32)
-        return Tokens(ids, offsets_of(np.fromiter(map(len, texts), np.int64, len(texts))))
+        return Tokens(ids, offsets_of(lengths_of(texts)))
 
     def decode(self, ids: Sequence[int]) -> str:
         names = {token: name.encode() for name, token in self.controls.items()}

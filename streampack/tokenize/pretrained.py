@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import metadata
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class _Instance:
     """An engine cannot tell the size of its cache, so watch the process's memory while it works."""
 
     engine: FastEngine
-    least_memory: int
+    least_memory: float = inf
     unweighed_bytes: int = 0
 
     def is_overgrown(self, num_bytes: int) -> bool:
@@ -95,10 +96,14 @@ class PretrainedTokenizer(Tokenizer):
                     prepared.spec_json,
                     CodePoints(prepared.disputed),
                 )
-                self._idle.append(_Instance(engine, 1 << 62))
+                self._idle.append(_Instance(engine))
                 del self._reference  # it is large, and is made again if a document needs it
                 return f"{kind.library} {metadata.version(kind.library)}{kind.note}"
         return Reference.name
+
+    def prepare_for(self, threads: int) -> None:
+        while self._fast and len(self._idle) < threads:
+            self._idle.append(_Instance(self._fast(self._fast_json)))
 
     def encode(self, texts: list[bytes]) -> Tokens:
         if self._fast is None or not texts:
@@ -106,7 +111,7 @@ class PretrainedTokenizer(Tokenizer):
         try:
             instance = self._idle.pop()
         except IndexError:
-            instance = _Instance(self._fast(self._fast_json), _memory())
+            instance = _Instance(self._fast(self._fast_json))
         tokens, refused = instance.engine.encode(texts)
         if not instance.is_overgrown(4 * int(tokens.offsets[-1])):
             self._idle.append(instance)

@@ -19,7 +19,7 @@ from streampack.tokenize.engines import (
     added_token,
     ordinary_added_tokens,
 )
-from streampack.tokens import Tokens, offsets_of
+from streampack.tokens import Tokens, lengths_of, offsets_of
 
 _WORDS_PER_TEXT = 256  # longer texts are slower for each word, and leave tokenizers' threads idle
 
@@ -58,7 +58,7 @@ class WordCache(FastEngine):
             self._learn(new)
         look_up = self._known.__getitem__
         encoded = [b"".join(map(look_up, own)) for own in words]
-        lengths = np.fromiter(map(len, encoded), np.int64, len(encoded)) // 4
+        lengths = lengths_of(encoded) // 4
         return Tokens(np.frombuffer(bytearray().join(encoded), np.uint32), offsets_of(lengths)), refused
 
     def _learn(self, words: list[bytes]) -> None:
