@@ -19,19 +19,13 @@ def log_summary(schedule: Schedule) -> None:
     tokenizer = setup.recipe.tokenizer
     level = logging.WARNING if tokenizer.hint and not setup.rank else logging.INFO
     log.log(level, "tokenizing with %s%s", tokenizer.engine, tokenizer.hint)
-    log.info(
-        "rank %d of %d; %s steps; lanes %s", setup.rank, setup.world_size, f"{schedule.end_step:,}", grids
-    )
+    log.info("rank %d of %d; %s steps; lanes %s", setup.rank, setup.world_size, f"{schedule.end_step:,}", grids)
     if setup.rank:
         return
     sharing = schedule.sharing(setup.world_size)
-    problems = (
-        [f"ranks share lanes, so each is read and tokenized {sharing:.1f} times"] if sharing > 1.001 else []
-    )
+    problems = [f"ranks share lanes, so each is read and tokenized {sharing:.1f} times"] if sharing > 1.001 else []
     raw = [
-        lanes
-        for lanes in schedule.lanes
-        if not isinstance(lanes.source.units.inputs[0], Shard | InMemory | Synthetic)
+        lanes for lanes in schedule.lanes if not isinstance(lanes.source.units.inputs[0], Shard | InMemory | Synthetic)
     ]
     coarse = [lanes for lanes in raw if setup.config.shuffle and _is_coarse(lanes)]
     if coarse:

@@ -160,9 +160,7 @@ def _is_cpu_integers(value: Any) -> bool:
 
 def _narrowed(array: np.ndarray) -> np.ndarray:
     low, high = array.min(initial=0), array.max(initial=0)
-    return array.astype(
-        np.uint16 if low >= 0 and high < 2**16 else np.int32 if max(-low, high) < 2**31 else np.int64
-    )
+    return array.astype(np.uint16 if low >= 0 and high < 2**16 else np.int32 if max(-low, high) < 2**31 else np.int64)
 
 
 def _rebuilt(values: dict[str, Any], dtypes: dict[str, np.dtype], details: Details | None) -> Batch:
@@ -175,9 +173,7 @@ def delivered_batches(delivery: Delivery) -> Iterator[Batch]:
     setup, size = delivery.schedule.setup, delivery.schedule.setup.config.batch_size
     names = [*(source.name for source in setup.sources), None]
     steps = delivery.steps[::size].tolist()
-    return build_batches(
-        setup.recipe, delivery.rows, delivery.row_keys, steps, names, delivery.sources, delivery
-    )
+    return build_batches(setup.recipe, delivery.rows, delivery.row_keys, steps, names, delivery.sources, delivery)
 
 
 def build_batches(
@@ -198,9 +194,7 @@ def build_batches(
         batch = Batch({k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in arrays.items()})
         ids, labels = base.inputs_and_labels(arrays)
         own, origin = rows[stop - size : stop, : ids.shape[1]], (delivery, stop) if delivery else None
-        batch._details = Details(
-            step, own, labels, objective, names, sources[stop - size : stop], tokenizer, origin
-        )
+        batch._details = Details(step, own, labels, objective, names, sources[stop - size : stop], tokenizer, origin)
         if windows is not None:
             masks = {layers: batch.additive_mask(reach=reach) for layers, reach in windows.items()}
             batch["attention_mask"] = masks or batch.additive_mask()

@@ -122,9 +122,7 @@ class Config(Reading, kw_only=True):
         if any(first > last for first, last in self.skip_steps):
             raise ConfigError("skip_steps: each entry is [first, last], with first <= last")
         if self.packing.needs_fixed_batch and any(phase.global_batch_size for phase in self.phases):
-            raise ConfigError(
-                "this packing's rows depend on the global batch size, so no phase may change it"
-            )
+            raise ConfigError("this packing's rows depend on the global batch size, so no phase may change it")
         self._check_mix(self.sources())
 
     def _check_mix(self, sources: dict[str, SourceConfig]) -> None:
@@ -194,9 +192,7 @@ def convert(settings: Mapping[str, Any], schema: type[T], context: str = "") -> 
 
 def _choices(annotation: Any) -> str:
     def words(kind: Any) -> list[str]:
-        return (
-            [kind] if isinstance(kind, str) else [word for inner in get_args(kind) for word in words(inner)]
-        )
+        return [kind] if isinstance(kind, str) else [word for inner in get_args(kind) for word in words(inner)]
 
     return f"; use one of {words(annotation)}" if words(annotation) else ""
 

@@ -1,6 +1,5 @@
 """PackedDataset: the public face of a stream. It holds where the next iteration starts, and little else."""
 
-import logging
 import os
 import sys
 import warnings
@@ -28,8 +27,6 @@ from streampack.stream.resume import Setup
 from streampack.stream.schedule import Schedule
 from streampack.stream.seek import first_step, sought
 from streampack.stream.state import State
-
-log = logging.getLogger("streampack")
 
 StateDict = dict[str, Any]
 Producing = Callable[[], AbstractContextManager[Iterator[list[Part]]]]
@@ -124,9 +121,7 @@ class PackedDataset(IterableDataset[Batch]):
     def _in_worker(self, worker: int, num_workers: int) -> Iterator[Batch]:
         """Under a plain DataLoader, workers take the micro-batches in turn."""
         if self._held:
-            raise ConfigError(
-                "batches that are held on a device need no DataLoader workers: set num_workers=0"
-            )
+            raise ConfigError("batches that are held on a device need no DataLoader workers: set num_workers=0")
         schedule, number = self.current_schedule(), self._mailbox.number
         self._mailbox.have_workers_run = True
         turn, num_turns = schedule.start.turn or (worker, schedule.useful_workers(num_workers))
@@ -139,9 +134,7 @@ class PackedDataset(IterableDataset[Batch]):
             with closing(self._batches(progress, producing, turn, num_turns)) as own:
                 for batch in own:
                     if self._mailbox.number != number:
-                        raise StateError(
-                            "the position changed while a DataLoader's workers ran: call iter() again"
-                        )
+                        raise StateError("the position changed while a DataLoader's workers ran: call iter() again")
                     self._turns = num_turns - 1, num_turns
                     yield batch
 

@@ -25,11 +25,7 @@ def hold(schedule: Schedule) -> list[Batch] | None:
     options, size = asking[0], schedule.timeline.span(0).global_batch_size
     num_steps = ceil(options.documents * options.length / (size * config.seq_len))
     with background.running(schedule, 0) as parts:
-        batches = (
-            batch
-            for delivery in Progress(schedule).deliveries(parts)
-            for batch in delivered_batches(delivery)
-        )
+        batches = (batch for delivery in Progress(schedule).deliveries(parts) for batch in delivered_batches(delivery))
         first = islice(batches, num_steps * size // setup.world_size // config.batch_size)
         return [batch.to(str(options.device)) for batch in first]
 
@@ -42,13 +38,9 @@ def repeated(held: list[Batch], schedule: Schedule) -> Iterator[Batch]:
         per_rank = draw.span.global_batch_size // setup.world_size
         for first in range(0, len(steps), size):
             step, own = int(steps[first]), slice(first, first + size)
-            batch = Batch(
-                original := held[(step * per_rank + int(slots[first]) % per_rank) // size % len(held)]
-            )
+            batch = Batch(original := held[(step * per_rank + int(slots[first]) % per_rank) // size % len(held)])
             delivery, stop = original.origin
             rows, sources = delivery.rows[stop - size : stop], original.details.sources
-            delivery = Delivery(
-                schedule, draw, rows, sources, steps[own], slots[own], schedule.first_places, {}
-            )
+            delivery = Delivery(schedule, draw, rows, sources, steps[own], slots[own], schedule.first_places, {})
             batch._details = replace(original.details, step=step, origin=(delivery, size))
             yield batch

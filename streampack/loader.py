@@ -1,11 +1,11 @@
 """Worker processes that keep the state exact.
 
 Workers divide the lanes and send compact rows, and the parent builds the batches. So the parent
-knows every cursor, no lane is run twice, and a sixth of the bytes cross between processes.
+knows every cursor, no lane is run twice, and little has to cross between processes.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from itertools import islice
 from math import prod
 from typing import TYPE_CHECKING, Any
@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from streampack.batch import Batch
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, StateError
 from streampack.stream.produce import Part, Producer
 
 if TYPE_CHECKING:
@@ -37,10 +37,10 @@ class Loader:
         **options: Any,
     ) -> None:
         for name in options.keys() - _OPTIONS:
-            raise ConfigError(
-                f"loader() takes no `{name}`; its options are pin_memory, device, {', '.join(_OPTIONS)}"
-            )
+            raise ConfigError(f"loader() takes no `{name}`; its options are pin_memory, device, {', '.join(_OPTIONS)}")
         self.dataset, self.num_workers = dataset, num_workers
+        self._num_iterations = 0
+        self._parts: Any = None
         self._device = None if device is None else torch.device(device)
         self._pin_memory = pin_memory and torch.accelerator.is_available()
         if num_workers:
@@ -57,15 +57,27 @@ class Loader:
             )
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = self.dataset.iterate(self._producing) if self.num_workers else iter(self.dataset)
+        self._num_iterations += 1
+        batches = iter(self.dataset) if not self.num_workers else self.dataset.iterate(self._producing)
+        batches = self._while_latest(batches, self._num_iterations) if self.num_workers else batches
         if self._device is not None:
             return _on_device(batches, self._device)
         return (batch.pin_memory() for batch in batches) if self._pin_memory else batches
 
+    def _while_latest(self, batches: Any, number: int) -> Iterator[Batch]:
+        """A later iteration takes over the workers' slots, and with them this one's rows."""
+        with closing(batches):
+            while number == self._num_iterations:
+                if (batch := next(batches, None)) is None:
+                    return
+                yield batch
+        raise StateError("a newer iteration of this loader has begun; use one iterator at a time")
+
     @contextmanager
     def _producing(self) -> Iterator[Iterator[list[Part]]]:
         count = min(self.num_workers, len(self.dataset.current_schedule().own_cells))
-        parts: Any = iter(self._workers)
+        self._stop_workers(self._parts)
+        parts = self._parts = iter(self._workers)
         try:
             yield iter(lambda: list(map(self._slots.take, islice(parts, count))), [])
         except BaseException as error:
@@ -73,9 +85,12 @@ class Loader:
                 self._workers._iterator = None
             raise
         finally:
-            # A traceback keeps this frame, and would keep the workers with it.
-            if self._workers._iterator is None:
-                parts._shutdown_workers()
+            self._stop_workers(parts)
+
+    def _stop_workers(self, parts: Any) -> None:
+        """Now, not when it is collected: a traceback may keep it. Persistent workers stay."""
+        if parts is not None and parts is not self._workers._iterator:
+            parts._shutdown_workers()
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -94,9 +109,7 @@ class _Slots:
     """Shared memory that workers use in rotation. A pipe would cost as much as reading the rows did."""
 
     def __init__(self, num_workers: int, depth: int) -> None:
-        self._memory = torch.zeros(
-            (num_workers, depth, _SLOT_TOKENS // num_workers), dtype=torch.int32
-        ).share_memory_()
+        self._memory = torch.zeros((num_workers, depth, _SLOT_TOKENS // num_workers), dtype=torch.int32).share_memory_()
 
     def put(self, part: Part, worker: int, number: int) -> tuple[Part, int, int]:
         """Moves the rows that fit into a slot, and leaves their shapes in their place."""

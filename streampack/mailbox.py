@@ -42,9 +42,7 @@ class Mailbox:
     def post(self, state: State) -> None:
         data = np.frombuffer(msgspec.msgpack.encode(state), np.uint8)
         if _HEADER_BYTES + len(data) > len(self._memory):
-            raise StateError(
-                "the state has far more lanes than this dataset; set the state's `global_batch_size`"
-            )
+            raise StateError("the state has far more lanes than this dataset; set the state's `global_batch_size`")
         self._memory.numpy()[_HEADER_BYTES : _HEADER_BYTES + len(data)] = data
         self._header[_SIZE], self._header[_WORKERS_RAN] = len(data), False
         self._header[_NUMBER] += 1

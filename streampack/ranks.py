@@ -28,9 +28,7 @@ def find_position(config: Config) -> tuple[int, int]:
     else:
         given = os.environ.get("RANK"), os.environ.get("WORLD_SIZE", "1")
         if not (given[0] or ("0" if given[1] == "1" else "")).isdigit() or not given[1].isdigit():
-            raise ConfigError(
-                f"RANK={given[0]} and WORLD_SIZE={given[1]} are no position: set `rank` and `world_size`"
-            )
+            raise ConfigError(f"RANK={given[0]} and WORLD_SIZE={given[1]} are no position: set `rank` and `world_size`")
         rank, world_size = int(given[0] or 0), int(given[1])
     if not 0 <= rank < world_size:
         raise ConfigError(f"rank={rank} is not in a world of {world_size}; ranks count from 0")

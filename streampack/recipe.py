@@ -32,9 +32,7 @@ class Recipe:
         frame = config.objective.adapt(_frame(config, tokenizer), config.packing, tokenizer)
         frame = config.packing.adapt(frame)
         if frame.room < 1 and not (isinstance(config.packing, Concat) and frame.style != "row"):
-            raise ConfigError(
-                f"seq_len={frame.seq_len} leaves no room for text between BOS and EOS; raise it"
-            )
+            raise ConfigError(f"seq_len={frame.seq_len} leaves no room for text between BOS and EOS; raise it")
         return cls(tokenizer, config.objective, config.packing, frame)
 
     @cached_property
@@ -78,15 +76,11 @@ def _frame(config: Config, tokenizer: Tokenizer) -> Frame:
             return None
         found = tokenizer.resolve(role, given if _is_token(given) else None, role)
         if found is None:
-            raise ConfigError(
-                f"the tokenizer names no {role.upper()} token: set `{role}` to one, or to false"
-            )
+            raise ConfigError(f"the tokenizer names no {role.upper()} token: set `{role}` to one, or to false")
         return found
 
     is_framed = config.objective.is_framed
     bos, eos = find("bos", is_framed and bool(tokenizer.template.prefix)), find("eos", is_framed)
     # Padding is known by its position, so any id will do.
     pad = find("pad", "pad" in tokenizer.roles)
-    return Frame(
-        config.seq_len, bos, eos, next(i for i in (pad, eos, tokenizer.roles.get("eos"), 0) if i is not None)
-    )
+    return Frame(config.seq_len, bos, eos, next(i for i in (pad, eos, tokenizer.roles.get("eos"), 0) if i is not None))

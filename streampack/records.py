@@ -92,9 +92,7 @@ def as_ids(record: Record, field: str, vocabulary_size: int) -> Ids:
     if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
         raise BadRecord(f"`{field}` is neither a string nor a list of token ids")
     if len(ids) and not 0 <= ids.min() <= ids.max() < vocabulary_size:
-        raise BadRecord(
-            f"`{field}` has ids outside the tokenizer's {vocabulary_size:,}; use the one that made them"
-        )
+        raise BadRecord(f"`{field}` has ids outside the tokenizer's {vocabulary_size:,}; use the one that made them")
     ids = ids.astype(np.uint32)
     kept, special = record.get("attention_mask"), record.get("special_tokens_mask")
     if any(mask is not None and np.shape(mask) != ids.shape for mask in (kept, special)):

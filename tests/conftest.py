@@ -3,9 +3,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-settings.register_profile(
-    "quick", deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck
-)
+settings.register_profile("quick", deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 pytest.register_assert_rewrite("helpers")
 

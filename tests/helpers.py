@@ -29,9 +29,7 @@ def make_texts(count, longest=40, seed=0):
     def word():
         return WORDS[int(draw() * len(WORDS))] + (". The" if draw() < 0.1 else "")
 
-    return [
-        f"{number}: " + " ".join(word() for _ in range(1 + int(draw() * longest))) for number in range(count)
-    ]
+    return [f"{number}: " + " ".join(word() for _ in range(1 + int(draw() * longest))) for number in range(count)]
 
 
 def write_jsonl(path, records):
@@ -66,9 +64,7 @@ def free_port():
 
 
 def torchrun(num_ranks, *arguments, **options):
-    return python(
-        *TORCHRUN, "--master-port", free_port(), "--nproc-per-node", num_ranks, *arguments, **options
-    )
+    return python(*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", num_ranks, *arguments, **options)
 
 
 def dataset(source, **settings):
@@ -80,25 +76,17 @@ def dataset(source, **settings):
 def documents(source, **settings):
     """The texts that one pass delivers, by way of the byte tokenizer."""
     settings = {"shuffle": False, "seq_len": 4096, "batch_size": 1, **settings}
-    ids = [
-        token
-        for batch in dataset(source, **settings)
-        for token in batch["input_ids"][~batch.padding_mask].tolist()
-    ]
+    ids = [token for batch in dataset(source, **settings) for token in batch["input_ids"][~batch.padding_mask].tolist()]
     return [bytes(text).decode() for is_text, text in groupby(ids, lambda token: token < BOS) if is_text]
 
 
 def plain(batch):
-    return batch.step, {
-        key: value.tolist() if torch.is_tensor(value) else value for key, value in batch.items()
-    }
+    return batch.step, {key: value.tolist() if torch.is_tensor(value) else value for key, value in batch.items()}
 
 
 def rows_of(batch):
     """What no topology may change: each row's step, source, ids and labels, without its padding."""
-    ids, labels = (
-        (batch["inputs"], batch["targets"]) if "inputs" in batch else (batch["input_ids"], batch["labels"])
-    )
+    ids, labels = (batch["inputs"], batch["targets"]) if "inputs" in batch else (batch["input_ids"], batch["labels"])
     for row, label, is_real, source in zip(ids, labels, ~batch.padding_mask, batch.sources, strict=True):
         yield batch.step, source, row[is_real].tolist(), (label[is_real] if label.ndim else label).tolist()
 

@@ -1,5 +1,6 @@
 """A loopback HTTP server over a folder, which can be slow, or break requests in the ways that real ones do."""
 
+import json
 import random
 import socket
 import struct
@@ -8,7 +9,7 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote
+from urllib.parse import parse_qs, unquote
 
 FAULTS = ("timeout", "reset", "short body", "short range", "429", "500", "503", "no range")
 
@@ -46,11 +47,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server, path = self.server, self.server.folder / unquote(self.path.partition("?")[0]).lstrip("/")
         server.requests.append((time.monotonic(), self.path))
-        fault = (
-            server.random.choice(server.faults)
-            if server.faults and server.random.random() < server.rate
-            else None
-        )
+        fault = server.random.choice(server.faults) if server.faults and server.random.random() < server.rate else None
         server.broken[fault] += 1
         server.closing.wait(60 if fault == "timeout" else server.delay)
         if fault == "reset":
@@ -66,9 +63,7 @@ class Handler(BaseHTTPRequestHandler):
     def send_file(self, path, fault):
         status = path.stat()
         first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-        first, last = (
-            (0, status.st_size - 1) if fault == "no range" else (first, min(last, status.st_size - 1))
-        )
+        first, last = (0, status.st_size - 1) if fault == "no range" else (first, min(last, status.st_size - 1))
         last = (first + last) // 2 if fault == "short range" else last
         with path.open("rb") as file:
             file.seek(first)
@@ -86,3 +81,31 @@ class Handler(BaseHTTPRequestHandler):
         self.server.bytes_sent += len(body)
         self.wfile.write(body[: len(body) // 2] if is_cut else body)
         self.close_connection = is_cut
+
+
+class HubHandler(Handler):
+    """The few calls of the Hub's API that reading a data set takes. Each commit is a folder."""
+
+    def do_POST(self):
+        asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+        self.reply_json([entry for entry in self.entries(self.path.split("/")[6]) if entry["path"] in asked])
+
+    def do_GET(self):
+        parts = unquote(self.path.partition("?")[0]).split("/")
+        if parts[1] != "api":
+            self.path = "/".join(["", self.commit(parts[5]), *parts[6:]])
+            return super().do_GET()
+        revision = parts[6] if len(parts) > 6 else "main"
+        if parts[5:6] == ["tree"]:
+            return self.reply_json(self.entries(revision))
+        return self.reply_json({"id": "org/data", "sha": self.commit(revision)})
+
+    def commit(self, revision):
+        return self.server.revisions.get(revision, revision)
+
+    def entries(self, revision):
+        files = sorted((self.server.folder / self.commit(revision)).iterdir())
+        return [{"type": "file", "path": path.name, "size": path.stat().st_size, "oid": str(path)} for path in files]
+
+    def reply_json(self, value):
+        self.reply(200, json.dumps(value).encode(), {})

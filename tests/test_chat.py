@@ -15,20 +15,20 @@ LLAMA3 = (
 QWEN = (
     "{% if messages[0].role != 'system' %}{{ '<|im_start|>system\nBe brief.<|im_end|>\n' }}{% endif %}"
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\n' }}{% if m.role == 'assistant' %}"
-    "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}{% endfor %}"
+    "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}"
+    "{% else %}{{ m.content }}<|im_end|>{% endif %}{{ '\n' }}{% endfor %}"
 )
 MISTRAL = (
     "{{ bos_token }}{% set turns = messages | rejectattr('role', 'equalto', 'system') | list %}{% for m in turns %}"
     "{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('roles must alternate') }}{% endif %}"
-    "{% if m.role == 'user' %}[INST] {% if loop.first and messages[0].role == 'system' %}{{ messages[0].content + '\n\n' }}{% endif %}"
+    "{% if m.role == 'user' %}[INST] {% if loop.first and messages[0].role == 'system' %}"
+    "{{ messages[0].content + '\n\n' }}{% endif %}"
     "{{ m.content }} [/INST]{% else %}{{ ' ' + m.content | trim + eos_token }}{% endif %}{% endfor %}"
 )
 
 
 def turns(*contents, system=None):
-    messages = [
-        {"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)
-    ]
+    messages = [{"role": ("user", "assistant")[n % 2], "content": content} for n, content in enumerate(contents)]
     return [{"role": "system", "content": system}, *messages] if system else messages
 
 
@@ -43,9 +43,7 @@ CHATS = [
 
 def with_specials(template, *specials):
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
-    tokenizer.add_special_tokens(
-        {"bos_token": "<s>", "eos_token": "</s>", "additional_special_tokens": list(specials)}
-    )
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>", "additional_special_tokens": list(specials)})
     tokenizer.chat_template = template
     return tokenizer
 
@@ -59,23 +57,16 @@ def sentencepiece_style():
     inner.train_from_iterator(
         texts, tokenizers.trainers.BpeTrainer(special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
     )
-    return PreTrainedTokenizerFast(
-        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=MISTRAL
-    )
+    return PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=MISTRAL)
 
 
 FAMILIES = {
     "smollm2": (lambda: AutoTokenizer.from_pretrained(SMOLLM2), "<|im_end|>"),
-    "llama3": (
-        lambda: with_specials(LLAMA3, "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),
-        "<|eot_id|>",
-    ),
+    "llama3": (lambda: with_specials(LLAMA3, "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"), "<|eot_id|>"),
     "qwen": (lambda: with_specials(QWEN, "<|im_start|>", "<|im_end|>"), "<|im_end|>"),
     "swallowing": (
         lambda: with_specials(
-            QWEN,
-            tokenizers.AddedToken("<|im_start|>", lstrip=True),
-            tokenizers.AddedToken("<|im_end|>", rstrip=True),
+            QWEN, tokenizers.AddedToken("<|im_start|>", lstrip=True), tokenizers.AddedToken("<|im_end|>", rstrip=True)
         ),
         "<|im_end|>",
     ),
@@ -86,18 +77,9 @@ FAMILIES = {
 
 def rows(chats, tokenizer=SMOLLM2, **settings):
     records = (
-        [{"messages": chat} if isinstance(chat, list) else chat for chat in chats]
-        if isinstance(chats, list)
-        else chats
+        [{"messages": chat} if isinstance(chat, list) else chat for chat in chats] if isinstance(chats, list) else chats
     )
-    settings = {
-        "objective": "chat",
-        "packing": "none",
-        "seq_len": 512,
-        "batch_size": 1,
-        "shuffle": False,
-        **settings,
-    }
+    settings = {"objective": "chat", "packing": "none", "seq_len": 512, "batch_size": 1, "shuffle": False, **settings}
     return [row[2:] for row in global_rows([dataset(records, tokenizer=tokenizer, **settings)])]
 
 
@@ -130,10 +112,7 @@ def test_each_layout_from_any_source(tmp_path):
     layouts = [
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello!"}]},
         {"prompt": "Hi", "completion": "Hello!"},
-        {
-            "prompt": turns("Hi"),
-            "completion": [{"role": "Assistant", "content": [{"type": "text", "text": "Hello!"}]}],
-        },
+        {"prompt": turns("Hi"), "completion": [{"role": "Assistant", "content": [{"type": "text", "text": "Hello!"}]}]},
         {"text": "something else", "messages": turns("Hi", "Hello!")},
     ]
     assert rows(layouts) == rows(make_shards(tmp_path, layouts)) == expected * 4
@@ -141,8 +120,7 @@ def test_each_layout_from_any_source(tmp_path):
     (tmp_path / "b.csv").write_text("q,a\nHi,Hello!\n")
     assert rows(tmp_path / "a.csv") == expected
     assert (
-        rows(tmp_path / "b.csv", objective={"kind": "chat", "prompt_field": "q", "completion_field": "a"})
-        == expected
+        rows(tmp_path / "b.csv", objective={"kind": "chat", "prompt_field": "q", "completion_field": "a"}) == expected
     )
 
 
@@ -194,14 +172,9 @@ BYTES = {"kind": "chat", "template": "{% for m in messages %}<bos>{{ m.content }
 def test_long_conversations_are_counted_and_never_leave_nothing_to_learn(overflow, fates):
     chats = [turns("q", "a"), turns("q", "a" * 50), turns("q" * 50, "a"), turns("unanswered")]
     packing = {"kind": "best_fit", "overflow": overflow}
-    data = dataset(
-        [{"messages": chat} for chat in chats], objective=BYTES, packing=packing, seq_len=16, batch_size=1
-    )
+    data = dataset([{"messages": chat} for chat in chats], objective=BYTES, packing=packing, seq_len=16, batch_size=1)
     assert all(batch.num_targets > 0 for batch in data)
-    assert [data.stats()[name] for name in ("truncated_documents", "dropped_documents", "empty_records")] == [
-        *fates,
-        1,
-    ]
+    assert [data.stats()[name] for name in ("truncated_documents", "dropped_documents", "empty_records")] == [*fates, 1]
 
 
 def test_conversations_are_packed_whole_and_isolated_and_keep_the_promises(tmp_path):

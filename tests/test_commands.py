@@ -50,9 +50,7 @@ def test_help_has_examples_and_errors_take_one_line(run, capsys, command, tmp_pa
         cli(command, "--help")
     assert f"examples:\n  streampack {command}" in capsys.readouterr().out
     flags = {"shard": ["-o", tmp_path], "trace": ["--step", 0]}.get(command, [])
-    assert re.fullmatch(
-        r"streampack: error: .*/no/such\\x1b.*\n", run(command, "/no/such\x1b", *flags, status=1)
-    )
+    assert re.fullmatch(r"streampack: error: .*/no/such\\x1b.*\n", run(command, "/no/such\x1b", *flags, status=1))
 
 
 def test_preview(run, tmp_path, monkeypatch):
@@ -88,19 +86,13 @@ class Page(HTMLParser):
 
 
 def test_markup_and_escapes_stay_text(run, config, tmp_path):
-    path = config(
-        source={HOSTILE: {"path": make_shards(tmp_path, [{"id": HOSTILE, "text": HOSTILE}])}}, seq_len=99
-    )
+    path = config(source={HOSTILE: {"path": make_shards(tmp_path, [{"id": HOSTILE, "text": HOSTILE}])}}, seq_len=99)
     for output in (run("preview", path), run("trace", path, "--step", 0), run("stats", path)):
         assert "<script>" in output and not set(output) & set("\x1b\x07\x9b\u202e")
     for command in ("preview", "stats"):
         run(command, path, "--html", tmp_path / "page.html")
         page = Page(tmp_path / "page.html")
-        assert (
-            "<script>alert(1)</script>" in page.text
-            and "{{ 7*7 }}" in page.text
-            and "script" not in page.tags
-        )
+        assert "<script>alert(1)</script>" in page.text and "{{ 7*7 }}" in page.text and "script" not in page.tags
     assert "svg" in page.tags
 
 
@@ -114,9 +106,7 @@ def test_exact_stats_are_those_of_the_real_pass_and_fill_the_cache(
     with pytest.raises(ConfigError, match="streampack stats --exact"):
         PackedDataset.from_config(path)
     assert "slot 0" in run("preview", path)
-    figures = run(
-        "stats", path, "--exact", "--world-size", 16, "--workers", 2 if packing == "concat" else 1, "--json"
-    )
+    figures = run("stats", path, "--exact", "--world-size", 16, "--workers", 2 if packing == "concat" else 1, "--json")
     data, source = PackedDataset.from_config(path), figures["sources"]["default"]
     batches = list(data)
     stats = data.stats()
@@ -127,13 +117,9 @@ def test_exact_stats_are_those_of_the_real_pass_and_fill_the_cache(
     assert source["documents_by_length"]["64-127"] == sum(64 <= len(text.encode()) < 128 for text in texts)
     assert source["times_each_lane_is_run"] == 4
     traced = (
-        [segment.record for batch in batches[::1] for segment in data.trace(batch)]
-        if packing != "best_fit"
-        else []
+        [segment.record for batch in batches[::1] for segment in data.trace(batch)] if packing != "best_fit" else []
     )
-    cut = (
-        len({record for record in traced if traced.count(record) > 1}) if traced else stats["split_documents"]
-    )
+    cut = len({record for record in traced if traced.count(record) > 1}) if traced else stats["split_documents"]
     assert source["cut_documents"] == pytest.approx(
         cut, abs=6 if packing == "concat" else 0
     )  # some cuts part only BOS or EOS
@@ -143,9 +129,7 @@ def test_exact_stats_are_those_of_the_real_pass_and_fill_the_cache(
 def test_a_sample_estimates_the_whole(run, large_shards, large_texts, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(survey, "_SAMPLED_BYTES", 4 << 20)
     if kind == "gzip":
-        (tmp_path / "a.jsonl.gz").write_bytes(
-            gzip.compress((large_shards.parent / "raw.jsonl").read_bytes(), 1)
-        )
+        (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress((large_shards.parent / "raw.jsonl").read_bytes(), 1))
     figures = run("stats", large_shards if kind == "shards" else tmp_path, "--json")
     assert figures["counted"] == "a sample"
     assert figures["documents"] == pytest.approx(len(large_texts), rel=0.08)
@@ -174,10 +158,7 @@ def test_stats_plan_each_sources_epochs(run, config, shards, tmp_path):
     ids=str,
 )
 def test_traced_spans_read_back_from_the_files_equal_the_batch(run, config, shards, texts, tmp_path, options):
-    raw, reference = (
-        write_jsonl(tmp_path / "a.jsonl", texts[::-1]),
-        tokenizers.Tokenizer.from_pretrained(GPT2),
-    )
+    raw, reference = (write_jsonl(tmp_path / "a.jsonl", texts[::-1]), tokenizers.Tokenizer.from_pretrained(GPT2))
     path = config(
         source={"raw": {"path": raw}, "shards": {"path": shards}},
         tokenizer=GPT2,
@@ -193,9 +174,7 @@ def test_traced_spans_read_back_from_the_files_equal_the_batch(run, config, shar
     segments = run("trace", path, "--step", 77, "--json")
     for segment in segments:
         if segment["source"] == "raw":
-            text = json.loads(raw.read_text().splitlines()[int(segment["record"].removeprefix("line ")) - 1])[
-                "text"
-            ]
+            text = json.loads(raw.read_text().splitlines()[int(segment["record"].removeprefix("line ")) - 1])["text"]
         else:
             text = texts[int(re.fullmatch(r"sample \S+ \(id (\d+)\)", segment["record"])[1])]
         assert segment["file"].startswith(str(raw if segment["source"] == "raw" else shards))
@@ -206,9 +185,7 @@ def test_traced_spans_read_back_from_the_files_equal_the_batch(run, config, shar
         assert rows[segment["slot"], span].tolist() == ids and segment["text"] == reference.decode(ids)
         rows[segment["slot"], span] = 50256
     assert (rows == 50256).all()
-    assert [vars(segment) for segment in data.trace(batches[2 * 77 + 1])] == [
-        s for s in segments if s["slot"] >= 6
-    ]
+    assert [vars(segment) for segment in data.trace(batches[2 * 77 + 1])] == [s for s in segments if s["slot"] >= 6]
 
     everyone.seek(70)
     (tmp_path / "state.json").write_text(json.dumps(everyone.state_dict()))
@@ -228,8 +205,6 @@ def test_random_access_to_a_counted_pass(shards):
 def test_bench_names_the_slowest_stage(run, shards):
     figures = run("bench", shards.parent / "raw.jsonl", "--seconds", 0.1, "--json")
     shares = figures["share_of_time"]
-    assert list(shares) == ["read", "tokenize", "pack", "batch"] and all(
-        0 < share < 1 for share in shares.values()
-    )
+    assert list(shares) == ["read", "tokenize", "pack", "batch"] and all(0 < share < 1 for share in shares.values())
     assert shares[figures["slowest_stage"]] == max(shares.values())
     assert figures["tokens_per_second"] > 0 and figures["advice"]

@@ -41,8 +41,7 @@ def test_kill_one_of_four_ranks_on_two_nodes_and_resume_on_two(shards, tmp_path)
     launch = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2, "--nproc-per-node", 2, "--node-rank"]
     commands = [[sys.executable, *map(str, [*launch, node, *train, tmp_path / "run"])] for node in range(2)]
     nodes = [
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-        for command in commands
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) for command in commands
     ]
     try:
         before = [json.loads(nodes[0].stdout.readline()) for _ in range(7)]
@@ -104,7 +103,5 @@ def test_an_uneven_pass_ends_together_through_a_distributed_checkpoint(tmp_path)
     found = sorted(
         (row for name in ("8-0", "8-1", "8-2", "-1-0", "-1-2") for row in read(name)), key=lambda row: row[0]
     )
-    assert found == global_rows(
-        [dataset(source, tokenizer=Integers(), seq_len=16, batch_size=12, lanes=(3, 2))]
-    )
+    assert found == global_rows([dataset(source, tokenizer=Integers(), seq_len=16, batch_size=12, lanes=(3, 2))])
     assert tokens_of(found) == list(range(10, 10 + sum(lengths)))

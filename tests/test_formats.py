@@ -34,13 +34,7 @@ from hypothesis import strategies as st
 
 from streampack import ConfigError, DataError, StreampackError, records
 
-TEXTS = [
-    'He said "hi", then; left',
-    "two\nlines\twith a tab",
-    "café 日本 \u2028 🙂",
-    '"Quoted" start',
-    *make_texts(30),
-]
+TEXTS = ['He said "hi", then; left', "two\nlines\twith a tab", "café 日本 \u2028 🙂", '"Quoted" start', *make_texts(30)]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
 COMPRESS = {
     "gz": gzip.compress,
@@ -56,9 +50,7 @@ def jsonl(rows=RECORDS):
 
 def table(rows=RECORDS, **dialect):
     text = io.StringIO()
-    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows(
-        [list(rows[0]), *(row.values() for row in rows)]
-    )
+    csv.writer(text, **{"lineterminator": "\n", **dialect}).writerows([list(rows[0]), *(row.values() for row in rows)])
     return text.getvalue().encode()
 
 
@@ -90,9 +82,7 @@ def wet(rows=RECORDS):
             % (kind, len(body), body)
         )
 
-    return record(b"warcinfo", b"about") + b"".join(
-        record(b"conversion", row["text"].encode()) for row in rows
-    )
+    return record(b"warcinfo", b"about") + b"".join(record(b"conversion", row["text"].encode()) for row in rows)
 
 
 def columnar(write, rows=RECORDS):
@@ -103,10 +93,7 @@ def columnar(write, rows=RECORDS):
 
 def parquet(rows=RECORDS, **options):
     return columnar(
-        lambda found, data: pq.write_table(
-            found, data, row_group_size=7, write_page_checksum=True, **options
-        ),
-        rows,
+        lambda found, data: pq.write_table(found, data, row_group_size=7, write_page_checksum=True, **options), rows
     )
 
 
@@ -215,9 +202,7 @@ ORDINARY = {
         ]
     ),
     **{
-        f"long-{kind}.tar": tar(
-            [("d" * 90 + "/" + "e" * 80 + name, data) for name, data in TXT_MEMBERS], kind
-        )
+        f"long-{kind}.tar": tar([("d" * 90 + "/" + "e" * 80 + name, data) for name, data in TXT_MEMBERS], kind)
         for kind in range(3)
     },
 }
@@ -277,9 +262,7 @@ def test_pieces_and_byte_ranges_may_fall_anywhere(tmp_path_factory, lines, chunk
 @pytest.mark.parametrize("extension", ["jsonl", "parquet", "jsonl.gz"])
 def test_large_files_resume_from_their_middle(saved, large_texts, extension):
     rows = [{"text": text} for text in large_texts[:2400]]
-    path = saved(
-        f"a.{extension}", gzip.compress(jsonl(rows), 1) if "gz" in extension else WRITERS[extension](rows)
-    )
+    path = saved(f"a.{extension}", gzip.compress(jsonl(rows), 1) if "gz" in extension else WRITERS[extension](rows))
     assert documents(path, seq_len=1 << 18) == large_texts[:2400]
     check_promises(path, seq_len=1 << 12, steps=4, skip_steps=[[1, 1]], shuffle_mb=1)
     data = dataset(path, seq_len=1 << 16, steps=70, shuffle_mb=1)
@@ -313,9 +296,7 @@ def test_saved_datasets_with_their_splits(tmp_path):
     assert documents(tmp_path, split="test") == TEXTS[:5]
     with pytest.raises(ConfigError, match="'train', 'test'"):
         documents(tmp_path, split="validation")
-    data = type(dataset(["a"])).from_records(
-        splits["test"], tokenizer="bytes", seq_len=64, batch_size=2, shuffle=False
-    )
+    data = type(dataset(["a"])).from_records(splits["test"], tokenizer="bytes", seq_len=64, batch_size=2, shuffle=False)
     assert global_rows([data]) == global_rows([dataset(TEXTS[:5], shuffle=False)])
 
 
@@ -324,21 +305,8 @@ def test_ids_in_any_format_get_one_bos_and_eos(saved):
         {"input_ids": [256, 97, 98, 257, 258], "attention_mask": [1, 1, 1, 1, 0]},
         {"input_ids": [99], "attention_mask": [1]},
     ]
-    for source in (
-        saved("a.jsonl", jsonl(rows)),
-        saved("a.parquet", parquet(rows)),
-        rows,
-        [[97, 98], np.array([99])],
-    ):
-        assert global_rows([dataset(source, shuffle=False, batch_size=1)])[0][2] == [
-            256,
-            97,
-            98,
-            257,
-            256,
-            99,
-            257,
-        ]
+    for source in (saved("a.jsonl", jsonl(rows)), saved("a.parquet", parquet(rows)), rows, [[97, 98], np.array([99])]):
+        assert global_rows([dataset(source, shuffle=False, batch_size=1)])[0][2] == [256, 97, 98, 257, 256, 99, 257]
     with pytest.raises(DataError, match="outside the tokenizer's 260"):
         dataset([[1, 260]])
 
@@ -354,9 +322,7 @@ def test_hdf5_rows_are_masked_afresh(tmp_path):
     }
     first, second = dataset(tmp_path, batch_size=16, epochs=2, shuffle=False, **options)
     assert first.original_ids.tolist() == second.original_ids.tolist() == ids.tolist()
-    assert (first["labels"] != second["labels"]).any() and not np.isin(
-        first["labels"], [9, 256, 257, 258]
-    ).any()
+    assert (first["labels"] != second["labels"]).any() and not np.isin(first["labels"], [9, 256, 257, 258]).any()
     check_promises(tmp_path, **options)
 
 
@@ -371,9 +337,7 @@ def test_synthetic_documents():
 def test_synthetic_batches_held_on_a_device():
     data = dataset("synthetic://?documents=30&length=20&device=meta", steps=40)
     batches = list(data)
-    assert [batch.step for batch in batches] == list(range(40)) and all(
-        batch["input_ids"].is_meta for batch in batches
-    )
+    assert [batch.step for batch in batches] == list(range(40)) and all(batch["input_ids"].is_meta for batch in batches)
     assert len({id(batch["input_ids"]) for batch in batches}) == 5
     data.load_state_dict(data.state_dict(batches[31]))
     assert [batch.step for batch in data] == list(range(32, 40))
@@ -391,22 +355,13 @@ def test_a_folder_means_its_data_files(saved, tmp_path, caplog):
         "picture.png",
     ):
         saved(f"data/{name}", b"not data")
-    for name, text in [
-        ("data/part-10", "c"),
-        ("data/part-2", "b"),
-        ("data/a/deep", "a"),
-        ("elsewhere/x", "d"),
-    ]:
+    for name, text in [("data/part-10", "c"), ("data/part-2", "b"), ("data/a/deep", "a"), ("elsewhere/x", "d")]:
         write_jsonl(tmp_path / f"{name}.jsonl", [text])
     (tmp_path / "data/z").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "data/a/loop").symlink_to(tmp_path / "data")
     assert documents(tmp_path / "data") == ["a", "b", "c", "d"]
     assert "['picture.png']" in caplog.text
-    assert (
-        documents(f"{tmp_path}/data/part-*")
-        == documents(f"{tmp_path}/data/part-{{2,10}}.jsonl")
-        == ["b", "c"]
-    )
+    assert documents(f"{tmp_path}/data/part-*") == documents(f"{tmp_path}/data/part-{{2,10}}.jsonl") == ["b", "c"]
     assert documents([tmp_path / "elsewhere", tmp_path / "data/part-2.jsonl"]) == ["d", "b"]
     for pattern, message in [
         ("*.parquet", "matches no file"),
@@ -427,9 +382,7 @@ def test_a_file_cut_at_any_byte_is_loud(saved, extension):
             documents(saved(f"a.{extension}", data[:size]), on_error="skip")
 
 
-@pytest.mark.parametrize(
-    "extension", ["jsonl.gz", "jsonl.zst", "jsonl.xz", "jsonl.bz2", "tar.gz", "tar", "parquet"]
-)
+@pytest.mark.parametrize("extension", ["jsonl.gz", "jsonl.zst", "jsonl.xz", "jsonl.bz2", "tar.gz", "tar", "parquet"])
 def test_a_bad_checksum_is_loud(saved, extension):
     data = bytearray(WRITERS[extension]())
     data[3 if extension == "tar" else data.index(b"tab") if extension == "parquet" else len(data) // 2] ^= 1
@@ -490,11 +443,7 @@ def test_skipping_is_the_same_on_any_topology_and_has_a_limit(saved, tmp_path):
     check_promises(tmp_path / "some", on_error="skip", seq_len=400, lanes=(2, 1))
     for end in ({}, {"steps": 5}):
         with pytest.raises(DataError, match="68 of 102 records"):
-            list(
-                dataset(
-                    saved("most.jsonl", jsonl().replace(b"\n", b"\n{bad\n{bad\n")), on_error="skip", **end
-                )
-            )
+            list(dataset(saved("most.jsonl", jsonl().replace(b"\n", b"\n{bad\n{bad\n")), on_error="skip", **end))
 
 
 @pytest.mark.parametrize(

@@ -71,26 +71,18 @@ def test_the_segments_of_one_pass_are_exactly_the_corpus(large_shards, large_tex
     # Each document can be put together again from its segments, and none is left over.
     left = Counter(map(tuple, segments))
     heads = {
-        reference.decode(ids[:4]).partition(":")[0]: ids
-        for ids in segments
-        if ":" in reference.decode(ids[:4])[1:]
+        reference.decode(ids[:4]).partition(":")[0]: ids for ids in segments if ":" in reference.decode(ids[:4])[1:]
     }
     for name, ids in whole.items():
         cuts = [len(heads[name])] if heads.get(name) == ids[: len(heads.get(name, ()))] else range(1, 4)
         first = next(cut for cut in cuts if left[tuple(ids[:cut])])
-        left.subtract(
-            [tuple(ids[:first]), *(tuple(ids[at : at + 2048]) for at in range(first, len(ids), 2048))]
-        )
+        left.subtract([tuple(ids[:first]), *(tuple(ids[at : at + 2048]) for at in range(first, len(ids), 2048))])
     assert not +left and not -left
     assert data.stats()["documents"] == len(large_texts)
 
 
 def test_the_seed_alone_sets_the_order(shards, texts):
-    assert (
-        digest(dataset(shards, seed=1))
-        == digest(dataset(shards, seed=1, threads=3))
-        != digest(dataset(shards))
-    )
+    assert digest(dataset(shards, seed=1)) == digest(dataset(shards, seed=1, threads=3)) != digest(dataset(shards))
     assert documents(shards) == texts
     shuffled = documents(shards, shuffle=True, lanes=(1, 1))
     assert sorted(shuffled) == sorted(texts) and shuffled != texts

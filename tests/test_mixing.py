@@ -4,14 +4,7 @@ import json
 from collections import Counter
 
 import pytest
-from helpers import (
-    Integers,
-    check_promises,
-    dataset,
-    global_rows,
-    tokens_of,
-    write_id_files,
-)
+from helpers import Integers, check_promises, dataset, global_rows, tokens_of, write_id_files
 
 from streampack import ConfigError, DataError, StateError
 
@@ -41,8 +34,7 @@ def mix(paths, **weights):
 
 def make(source, **settings):
     return dataset(
-        source,
-        **{"tokenizer": Integers(), "seq_len": 8, "batch_size": 8, "steps": 40, "eos": False, **settings},
+        source, **{"tokenizer": Integers(), "seq_len": 8, "batch_size": 8, "steps": 40, "eos": False, **settings}
     )
 
 
@@ -64,10 +56,7 @@ def test_every_rank_sees_every_source_and_every_lane_is_read(paths, shards):
     ranks = [make(source, rank=rank, world_size=8, batch_size=1, steps=100) for rank in range(8)]
     assert all({name for batch in rank for name in batch.sources} == {"long", "short"} for rank in ranks)
     data = make(
-        {"web": {"path": shards, "weight": 0.01}, "more": {"path": shards}},
-        tokenizer="bytes",
-        lanes=(4, 2),
-        steps=1000,
+        {"web": {"path": shards, "weight": 0.01}, "more": {"path": shards}}, tokenizer="bytes", lanes=(4, 2), steps=1000
     )
     list(data)
     for _, _, cursors in json.loads(data.state_dict()["stream"])["sources"].values():
@@ -79,11 +68,7 @@ def test_a_small_source_repeats_reshuffled_up_to_its_max_epochs(paths):
     firsts = [row[2][0] for row in global_rows([data]) if row[1] == "tiny"]
     epochs = [firsts[start : start + 6] for start in range(0, 36, 6)]
     assert len({tuple(sorted(epoch)) for epoch in epochs}) == 1 < len(set(map(tuple, epochs)))
-    assert [data.stats()["sources"]["tiny"][name] for name in ("epochs", "documents", "tokens")] == [
-        6,
-        36,
-        324,
-    ]
+    assert [data.stats()["sources"]["tiny"][name] for name in ("epochs", "documents", "tokens")] == [6, 36, 324]
     limited = {**mix(paths, long=1), "tiny": {"path": paths["tiny"], "max_epochs": 6}}
     assert len(list(make(limited, seq_len=9, steps=9))) == 9
     with pytest.raises(DataError, match=r"'tiny'.*max_epochs"):
@@ -108,13 +93,7 @@ PHASES = [
 
 @pytest.mark.parametrize("packing", ["concat", "best_fit"])
 def test_mixes_with_phases_and_skips_keep_the_promises(paths, packing):
-    options = {
-        "tokenizer": Integers(),
-        "seq_len": 8,
-        "steps": 16,
-        "phases": PHASES,
-        "skip_steps": [[1, 1], [12, 14]],
-    }
+    options = {"tokenizer": Integers(), "seq_len": 8, "steps": 16, "phases": PHASES, "skip_steps": [[1, 1], [12, 14]]}
     rows = check_promises(mix(paths, long=2, short=1, tiny=1), packing=packing, **options)
     assert Counter(row[0] for row in rows) == {
         0: 4,
@@ -147,9 +126,9 @@ def test_only_phases_that_have_begun_bind_a_state(paths):
 
     first = make(mix(paths, long=1, short=1, tiny=1), batch_size=4, phases=PHASES)
     state = first.state_dict(list(first)[4])
-    assert {
-        name for batch in resumed([PHASES[0], {"step": 5, "weights": {"long": 1}}]) for name in batch.sources
-    } == {"long"}
+    assert {name for batch in resumed([PHASES[0], {"step": 5, "weights": {"long": 1}}]) for name in batch.sources} == {
+        "long"
+    }
     for phases in ([], [{**PHASES[0], "step": 2}]):
         with pytest.raises(StateError, match="phases"):
             resumed(phases)
@@ -157,13 +136,10 @@ def test_only_phases_that_have_begun_bind_a_state(paths):
 
 def test_sources_come_and_go_with_nothing_lost_or_repeated(paths):
     rows, state = [], None
-    for stint, weights in enumerate(
-        [{"long": 1}, {"long": 1, "short": 3}, {"short": 1}, {"long": 5, "short": 1}]
-    ):
+    for stint, weights in enumerate([{"long": 1}, {"long": 1, "short": 3}, {"short": 1}, {"long": 5, "short": 1}]):
         source = mix(paths, **weights) if stint else paths["long"]
         ranks = [
-            make(source, rank=rank, world_size=2, batch_size=4, steps=9 * stint + 9, lanes=(1, 1))
-            for rank in range(2)
+            make(source, rank=rank, world_size=2, batch_size=4, steps=9 * stint + 9, lanes=(1, 1)) for rank in range(2)
         ]
         for rank in ranks if state else ():
             rank.load_state_dict(state)

@@ -26,9 +26,7 @@ from streampack import ConfigError, DataError
 
 
 def causal(texts=("ab", "cdef"), **options):
-    return plain(
-        next(iter(dataset(list(texts), seq_len=6, shuffle=False, objective={"kind": "causal", **options})))
-    )[1]
+    return plain(next(iter(dataset(list(texts), seq_len=6, shuffle=False, objective={"kind": "causal", **options}))))[1]
 
 
 def test_causal_options():
@@ -49,12 +47,7 @@ def test_causal_options():
 
 @pytest.mark.parametrize("seq_len", [7, 1500])
 def test_shifted_rows_lose_no_target(seq_len):
-    options = {
-        "objective": {"kind": "causal", "shift": True},
-        "eos": False,
-        "shuffle": False,
-        "seq_len": seq_len,
-    }
+    options = {"objective": {"kind": "causal", "shift": True}, "eos": False, "shuffle": False, "seq_len": seq_len}
     rows = global_rows([dataset(counting_documents([5000]), tokenizer=Integers(), **options)])
     assert [target for row in rows for target in row[3] if target != -100] == list(range(11, 5010))
 
@@ -65,9 +58,7 @@ def test_masks_on_request_isolate_segments(texts):
     masked = scaled_dot_product_attention(query, key, value, batch.additive_mask())
     torch.testing.assert_close(flex_attention(query, key, value, block_mask=batch.block_mask()), masked)
     for row, span in segments_of(batch):
-        alone = scaled_dot_product_attention(
-            *(part[row, :, span] for part in (query, key, value)), is_causal=True
-        )
+        alone = scaled_dot_product_attention(*(part[row, :, span] for part in (query, key, value)), is_causal=True)
         torch.testing.assert_close(masked[row, :, span], alone)
     on_device = batch.to("meta").additive_mask(torch.bfloat16)
     assert on_device.is_meta and on_device.dtype == torch.bfloat16
@@ -76,16 +67,7 @@ def test_masks_on_request_isolate_segments(texts):
 def masked(name=BERT, texts=None, **options):
     texts = texts or make_texts(300, longest=200)
     batch = next(
-        iter(
-            dataset(
-                texts,
-                tokenizer=name,
-                seq_len=512,
-                batch_size=512,
-                steps=1,
-                objective={"kind": "mlm", **options},
-            )
-        )
+        iter(dataset(texts, tokenizer=name, seq_len=512, batch_size=512, steps=1, objective={"kind": "mlm", **options}))
     )
     return batch.original_ids, batch["input_ids"], batch["labels"]
 
@@ -116,9 +98,7 @@ def test_special_tokens_are_never_selected_or_inserted():
     options = {"kind": "mlm", "probability": 1, "mask_share": 0, "random_share": 1}
     for batch in dataset(make_texts(100), packing="greedy", objective=options, seq_len=400):
         is_text = batch.original_ids < 256
-        assert torch.equal(batch["labels"] != -100, is_text) and torch.equal(
-            batch["input_ids"] < 256, is_text
-        )
+        assert torch.equal(batch["labels"] != -100, is_text) and torch.equal(batch["input_ids"] < 256, is_text)
         assert torch.equal(batch["attention_mask"] == 0, batch.padding_mask)
         assert set(batch) == {"input_ids", "labels", "attention_mask"}
 
@@ -127,16 +107,11 @@ def test_special_tokens_are_never_selected_or_inserted():
 def test_whole_words_are_masked_together(name):
     text = "Tokenizers unbelievably supercalifragilistic antidisestablishmentarianism of marshmallows " * 8
     words = AutoTokenizer.from_pretrained(name)(text.strip()).word_ids()
-    options = {
-        "objective": {"kind": "mlm", "unit": "word", "probability": 0.5},
-        "packing": "none",
-        "seq_len": 512,
-    }
+    options = {"objective": {"kind": "mlm", "unit": "word", "probability": 0.5}, "packing": "none", "seq_len": 512}
     (batch,) = dataset([text.strip()] * 2, tokenizer=name, **options)
     for chosen in (batch["labels"] != -100).tolist():
         outcomes = [
-            {flag for _, flag in group}
-            for _, group in groupby(zip(words, chosen, strict=True), lambda pair: pair[0])
+            {flag for _, flag in group} for _, group in groupby(zip(words, chosen, strict=True), lambda pair: pair[0])
         ]
         assert len(outcomes) < 0.6 * len(words)
         assert all(len(outcome) == 1 for outcome in outcomes) and 10 < outcomes.count({True}) < 40
@@ -154,9 +129,7 @@ def test_masks_differ_between_rows_and_epochs():
     data = dataset(["x" * 200] * 2, packing="none", objective="mlm", seq_len=256, epochs=2, shuffle=False)
     masks = [tuple(row) for batch in data for row in (batch["input_ids"] == MASK).tolist()]
     data.set_epoch(1)
-    assert (
-        len({*masks, *(tuple(row) for batch in data for row in (batch["input_ids"] == MASK).tolist())}) == 8
-    )
+    assert len({*masks, *(tuple(row) for batch in data for row in (batch["input_ids"] == MASK).tolist())}) == 8
 
 
 def encoder(kind, data, task="AutoModelForMaskedLM", **options):
@@ -202,9 +175,7 @@ def test_isolated_documents_give_the_logits_of_each_alone(kind, name, attention)
 @pytest.mark.parametrize("pair_field", [None, "b"])
 def test_classify_gives_what_the_transformers_tokenizer_does(kind, name, pair_field):
     firsts, seconds = make_texts(30, longest=16), make_texts(30, longest=16, seed=1)
-    records = [
-        {"text": a, "b": b, "label": n % 3} for n, (a, b) in enumerate(zip(firsts, seconds, strict=True))
-    ]
+    records = [{"text": a, "b": b, "label": n % 3} for n, (a, b) in enumerate(zip(firsts, seconds, strict=True))]
     data = dataset(
         records,
         tokenizer=name,
@@ -225,9 +196,9 @@ def test_classify_gives_what_the_transformers_tokenizer_does(kind, name, pair_fi
 def test_labels_by_name_by_number_and_as_scores():
     def labels(values, **options):
         records = [{"text": "a", "label": value} for value in values]
-        return next(
-            iter(dataset(records, objective={"kind": "classify", **options}, batch_size=3, shuffle=False))
-        )["labels"].tolist()
+        return next(iter(dataset(records, objective={"kind": "classify", **options}, batch_size=3, shuffle=False)))[
+            "labels"
+        ].tolist()
 
     assert labels(["good", "Bad"], labels=["bad", "good"]) == [1, -100, 0]  # with an empty row
     assert labels(["2", True, 0.0]) == [2, 1, 0]

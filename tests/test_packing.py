@@ -51,18 +51,9 @@ TEXTS = ["aaaaa", "bbbb", "c", "dddddddddd", "ee"]
             {"packing": {"kind": "greedy", "overflow": "drop", "max_docs": 1}},
             ["[aaaaa]___", "[bbbb]____", "[c]_______", "[ee]______"],
         ),
-        (
-            {"packing": "none", "batch_size": 2},
-            ["[aaaaa]", "[bbbb]_", "[c]_______", "[ddddddddd", "d]__", "[ee]"],
-        ),
-        (
-            {"packing": {"kind": "none", "pad_to": 4, "overflow": "drop"}},
-            ["[aaaaa]_", "[bbbb]__", "[c]_", "[ee]"],
-        ),
-        (
-            {"packing": {"kind": "window", "stride": 8}},
-            ["[aaaaa][bb", "bbbb][c][d", "[ddddddddd", "ddd][ee]__"],
-        ),
+        ({"packing": "none", "batch_size": 2}, ["[aaaaa]", "[bbbb]_", "[c]_______", "[ddddddddd", "d]__", "[ee]"]),
+        ({"packing": {"kind": "none", "pad_to": 4, "overflow": "drop"}}, ["[aaaaa]_", "[bbbb]__", "[c]_", "[ee]"]),
+        ({"packing": {"kind": "window", "stride": 8}}, ["[aaaaa][bb", "bbbb][c][d", "[ddddddddd", "ddd][ee]__"]),
         (
             {"packing": {"kind": "concat", "contiguous": True}, "batch_size": 2},
             ["[aaaaa][bb", "ddddddd][e", "bb][c][ddd", "e]________"],
@@ -80,12 +71,7 @@ def test_the_rows_of_each_packing(settings, rows):
 
 
 def test_best_fit_fills_rows_with_whole_documents():
-    assert sorted(picture(TEXTS, packing="best_fit")) == [
-        "[c][aaaaa]",
-        "[ddddddddd",
-        "[ee][bbbb]",
-        "d]________",
-    ]
+    assert sorted(picture(TEXTS, packing="best_fit")) == ["[c][aaaaa]", "[ddddddddd", "[ee][bbbb]", "d]________"]
 
 
 @pytest.mark.parametrize(
@@ -131,9 +117,7 @@ def test_sentence_ends_in_other_scripts(sentences):
 def test_cutting_at_sentences_changes_no_id(name):
     texts = [*make_texts(20), 'A b.  C d.\n\n\nE  \n \n f! "G?" H\r\n\r\nI。J。」K\n', "\n\nx \n", " "]
     reference = tokenizers.Tokenizer.from_pretrained(name)
-    expected = [
-        token for found in reference.encode_batch(texts, add_special_tokens=False) for token in found.ids
-    ]
+    expected = [token for found in reference.encode_batch(texts, add_special_tokens=False) for token in found.ids]
     rows = global_rows(
         [dataset(texts, tokenizer=name, packing="sentences", seq_len=12, shuffle=False, bos=False, eos=False)]
     )
@@ -142,8 +126,7 @@ def test_cutting_at_sentences_changes_no_id(name):
 
 SEQ_LEN = 12
 LENGTHS = st.lists(
-    st.sampled_from([0, 1, SEQ_LEN - 2, SEQ_LEN - 1, SEQ_LEN, SEQ_LEN + 1, 100 * SEQ_LEN])
-    | st.integers(0, 30),
+    st.sampled_from([0, 1, SEQ_LEN - 2, SEQ_LEN - 1, SEQ_LEN, SEQ_LEN + 1, 100 * SEQ_LEN]) | st.integers(0, 30),
     max_size=20,
 )
 WHOLE = [
@@ -158,9 +141,7 @@ WHOLE = [
 ]
 
 
-@pytest.mark.parametrize(
-    "packing", [{"kind": "concat"}, {"kind": "concat", "contiguous": True}, *WHOLE], ids=str
-)
+@pytest.mark.parametrize("packing", [{"kind": "concat"}, {"kind": "concat", "contiguous": True}, *WHOLE], ids=str)
 @settings(max_examples=12)
 @given(
     lengths=LENGTHS,
@@ -169,12 +150,8 @@ WHOLE = [
     objective=st.sampled_from(["causal", "mlm"]),
     lanes=st.sampled_from([1, 2]),
 )
-@example(
-    lengths=[0, 1, SEQ_LEN, SEQ_LEN + 1, 100 * SEQ_LEN], bos=False, eos=False, objective="causal", lanes=2
-)
-def test_tokens_out_are_tokens_in_less_those_counted(
-    tmp_path_factory, packing, lengths, bos, eos, objective, lanes
-):
+@example(lengths=[0, 1, SEQ_LEN, SEQ_LEN + 1, 100 * SEQ_LEN], bos=False, eos=False, objective="causal", lanes=2)
+def test_tokens_out_are_tokens_in_less_those_counted(tmp_path_factory, packing, lengths, bos, eos, objective, lanes):
     lengths = [2, 3, *lengths]
     documents, room = counting_documents(lengths), SEQ_LEN - bos - eos
     source = write_id_files(tmp_path_factory.mktemp("ids"), documents, 2)
@@ -185,8 +162,7 @@ def test_tokens_out_are_tokens_in_less_those_counted(
 
     overflow = packing.get("overflow", "split")
     kept = [
-        ids if len(ids) <= room or overflow == "split" else ids[: room * (overflow == "truncate")]
-        for ids in documents
+        ids if len(ids) <= room or overflow == "split" else ids[: room * (overflow == "truncate")] for ids in documents
     ]
     assert found == [token for ids in kept for token in ids]
     assert len(found) == sum(lengths) - stats["truncated_tokens"] - stats["dropped_tokens"]
@@ -214,9 +190,7 @@ def test_sentences_lose_no_token(texts, across, bos, eos):
     texts, packing = ["a", *texts], {"kind": "sentences", "across_documents": across}
     rows = [
         row[2]
-        for row in global_rows(
-            [dataset(texts, seq_len=SEQ_LEN, packing=packing, shuffle=False, bos=bos, eos=eos)]
-        )
+        for row in global_rows([dataset(texts, seq_len=SEQ_LEN, packing=packing, shuffle=False, bos=bos, eos=eos)])
         if row[2]
     ]
     assert bytes(token for row in rows for token in row if token < 256).decode() == "".join(texts)
@@ -232,12 +206,7 @@ def test_a_window_scores_each_target_once(lengths, stride, shift):
         "objective": {"kind": "causal", "isolate": False, "shift": shift},
     }
     data = dataset(
-        counting_documents(lengths),
-        tokenizer=Integers(),
-        seq_len=SEQ_LEN,
-        eos=False,
-        shuffle=False,
-        **options,
+        counting_documents(lengths), tokenizer=Integers(), seq_len=SEQ_LEN, eos=False, shuffle=False, **options
     )
     assert [label for row in global_rows([data]) for label in row[3] if label != -100] == list(
         range(11, 10 + sum(lengths))
@@ -259,9 +228,7 @@ def test_window_gives_the_usual_strided_perplexity():
             if stop == ids.shape[1]:
                 break
         batches = list(
-            dataset(
-                [text], tokenizer=GPT2, eos=False, shuffle=False, packing={"kind": "window", "stride": 24}
-            )
+            dataset([text], tokenizer=GPT2, eos=False, shuffle=False, packing={"kind": "window", "stride": 24})
         )
         ours = sum(model(**batch).loss * batch.num_targets for batch in batches)
     assert sum(batch.num_targets for batch in batches) == scored
@@ -300,12 +267,7 @@ def test_sorting_by_length_cuts_padding_and_still_shuffles(large_shards):
 
 def test_contiguous_rows_continue_in_an_endless_stream(tmp_path):
     source = write_id_files(tmp_path, counting_documents([300] * 4), 4)
-    options = {
-        "tokenizer": Integers(),
-        "packing": {"kind": "concat", "contiguous": True},
-        "seq_len": 10,
-        "steps": 20,
-    }
+    options = {"tokenizer": Integers(), "packing": {"kind": "concat", "contiguous": True}, "seq_len": 10, "steps": 20}
     columns = torch.cat([batch["input_ids"] for batch in dataset(source, batch_size=4, **options)], dim=1)
     assert columns.diff().eq(1).all() and sorted(columns[:, 0].tolist()) == [10, 310, 610, 910]
     with pytest.raises(ConfigError, match="Set `epochs`"):

@@ -104,7 +104,6 @@ def test_a_plain_dataloaders_parent_does_not_pretend_to_know(shards):
 
 @pytest.mark.parametrize("num_workers", [0, 2, 3])
 @pytest.mark.parametrize("end", [{"steps": 5}, {"epochs": 1}])
-@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_stateful_dataloader(shards, num_workers, end):
     def loader():
         data = dataset(shards, seq_len=3000, global_batch_size=4, lanes=(2, 2), **end)
@@ -156,9 +155,7 @@ def test_a_state_says_what_differs(shards, change, named):
     assert other.state_dict() == before
 
 
-@pytest.mark.parametrize(
-    "make", [make_shards, lambda folder, texts: write_jsonl(folder / "a.jsonl", texts).parent]
-)
+@pytest.mark.parametrize("make", [make_shards, lambda folder, texts: write_jsonl(folder / "a.jsonl", texts).parent])
 def test_a_moved_corpus_is_accepted_and_another_is_not(tmp_path, texts, make):
     source = make(tmp_path / "a", texts[:200])
     expected, state = global_rows([dataset(source, steps=9)]), state_after(dataset(source, steps=9), 4)
@@ -202,12 +199,7 @@ def test_batch_size_and_seq_len_may_change_with_no_token_lost_or_repeated(tmp_pa
     source, rows, state = write_id_files(tmp_path, counting_documents(lengths), 4), [], None
     for size, seq_len, steps in [(4, 16, first_stop), (2, 7, 3), (6, 23, None)]:
         data = dataset(
-            source,
-            tokenizer=Integers(),
-            lanes=(2, 2),
-            global_batch_size=size,
-            batch_size=size,
-            seq_len=seq_len,
+            source, tokenizer=Integers(), lanes=(2, 2), global_batch_size=size, batch_size=size, seq_len=seq_len
         )
         if state:
             data.load_state_dict(state)

@@ -9,8 +9,7 @@ from streampack import DataError, PackedDataset
 from streampack.corpus import units
 
 RECORDS = [
-    {"text": f"t{n}", "meta": {"score": n, "lang": "de" if n % 3 else "en", "title": f"T{n}"}}
-    for n in range(9)
+    {"text": f"t{n}", "meta": {"score": n, "lang": "de" if n % 3 else "en", "title": f"T{n}"}} for n in range(9)
 ] + [{"text": "bare"}]
 
 
@@ -73,9 +72,7 @@ def test_faults_in_a_filter_or_transform_name_the_record():
 
 @pytest.mark.parametrize("is_large", [False, True])
 @pytest.mark.parametrize("kind", ["shards", "one gzip file", "uneven files"])
-def test_splits_are_disjoint_whole_and_independent_of_the_seed(
-    shards, texts, tmp_path, monkeypatch, kind, is_large
-):
+def test_splits_are_disjoint_whole_and_independent_of_the_seed(shards, texts, tmp_path, monkeypatch, kind, is_large):
     monkeypatch.setattr(units, "_SMALL_BYTES", 0 if is_large else 1 << 30)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
     if kind == "one gzip file":
@@ -109,7 +106,5 @@ def test_one_yaml_describes_both_splits(shards, tmp_path):
     train, validation = (PackedDataset.from_config(path, split=split) for split in ("train", "validation"))
     assert len(train) == 5000 and len(validation) < 40
     assert [next(iter(data))["input_ids"].shape[1] for data in (train, validation)] == [64, 128]
-    path.write_text(
-        common + f"splits: {{validation: {{source: {write_jsonl(tmp_path / 'v.jsonl', ['held out'])}}}}}"
-    )
+    path.write_text(common + f"splits: {{validation: {{source: {write_jsonl(tmp_path / 'v.jsonl', ['held out'])}}}}}")
     assert [batch.num_targets for batch in PackedDataset.from_config(path, split="validation")] == [9]

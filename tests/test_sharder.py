@@ -135,9 +135,7 @@ def wait_for(condition):
 def test_the_same_command_finishes_a_killed_job(raw, tmp_path, moment):
     command = ["shard", raw, "--shard-size", "2MB", "--level", 9, "-o"]
     out = tmp_path / "out"
-    running = subprocess.Popen(
-        [sys.executable, "-m", "streampack", *map(str, command), out, "--workers", "2"]
-    )
+    running = subprocess.Popen([sys.executable, "-m", "streampack", *map(str, command), out, "--workers", "2"])
     wait_for((out / moment).exists)
     workers = psutil.Process(running.pid).children(recursive=True)
     running.kill()
@@ -167,11 +165,7 @@ def test_a_job_that_fails_while_writing_does_not_read_its_input_again(shards, tm
 
 def test_dask_with_a_worker_killed_mid_job(raw, tmp_path):
     command = ["shard", raw, "--shard-size", "2MB", "--level", 9, "-o"]
-    options = {
-        "host": "127.0.0.1",
-        "dashboard_address": "127.0.0.1:0",
-        "worker_dashboard_address": "127.0.0.1:0",
-    }
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with distributed.LocalCluster(n_workers=2, threads_per_worker=1, **options) as cluster:
         arguments = [*map(str, command), tmp_path / "dask", "--scheduler", cluster.scheduler_address]
         running = subprocess.Popen([sys.executable, "-m", "streampack", *arguments])
@@ -216,13 +210,7 @@ def test_shards_without_their_manifest_are_not_a_corpus(tmp_path):
 
 def test_flags_that_select(tmp_path, capsys):
     rows = [
-        {
-            "body": {"main": f"t{n}"},
-            "score": n,
-            "lang": "en" if n % 2 else "de",
-            "odd": "\ud800",
-            "nan": float("nan"),
-        }
+        {"body": {"main": f"t{n}"}, "score": n, "lang": "en" if n % 2 else "de", "odd": "\ud800", "nan": float("nan")}
         for n in range(6)
     ]
     lines = "\n".join(map(json.dumps, [*rows, {"score": 9, "lang": "en"}, {**rows[5], "body": {"main": ""}}]))
@@ -243,12 +231,7 @@ def test_flags_that_select(tmp_path, capsys):
     assert capsys.readouterr().err.count("\n") == 1
     assert cli(*command, "-o", tmp_path / "out", "--on-error", "skip", "--no-shuffle", "--json") == 0
     summary = json.loads(capsys.readouterr().out)
-    assert [summary[name] for name in ("documents", "filtered_records", "empty_records", "bad_records")] == [
-        2,
-        4,
-        1,
-        1,
-    ]
+    assert [summary[name] for name in ("documents", "filtered_records", "empty_records", "bad_records")] == [2, 4, 1, 1]
     assert documents(tmp_path / "out") == documents(tmp_path / "out", text_field="body.main") == ["t3", "t5"]
     assert documents(tmp_path / "out", where=[["score", "==", 5], ["odd", "==", "\ufffd"]]) == ["t5"]
 
@@ -266,6 +249,4 @@ def test_verify_lists_all_damage(texts, tmp_path, capsys):
     capsys.readouterr()
     assert cli("verify", folder, "--json") == 1
     damage = " ".join(json.loads(capsys.readouterr().out)["damage"])
-    assert (
-        all(path.name in damage for path in (missing, cut, flipped, miscounted)) and sound.name not in damage
-    )
+    assert all(path.name in damage for path in (missing, cut, flipped, miscounted)) and sound.name not in damage

@@ -19,7 +19,7 @@ import pytest
 import s3fs
 from helpers import cli, dataset, documents, global_rows, make_shards, write_jsonl
 from moto.server import ThreadedMotoServer
-from servers import FAULTS, FaultServer
+from servers import FAULTS, FaultServer, HubHandler
 
 from streampack import ConfigError, DataError, StorageError
 from streampack.storage import Store, failures, store
@@ -66,16 +66,11 @@ def test_all_faults_at_once_are_counted(files):
 
 def test_a_server_that_always_ignores_range(files):
     with FaultServer(files, ["no range"], rate=1) as server:
-        assert checksum(dataset(f"{server.url}/shards", **SHAPE)) == checksum(
-            dataset(files / "shards", **SHAPE)
-        )
+        assert checksum(dataset(f"{server.url}/shards", **SHAPE)) == checksum(dataset(files / "shards", **SHAPE))
 
 
 def test_retry_after_is_honoured_and_there_is_a_deadline(files):
-    with (
-        FaultServer(files, ["429 1"], rate=1) as server,
-        pytest.raises(StorageError, match=r"gave up.*HTTP 429"),
-    ):
+    with FaultServer(files, ["429 1"], rate=1) as server, pytest.raises(StorageError, match=r"gave up.*HTTP 429"):
         dataset(f"{server.url}/raw.jsonl", retry_seconds=1.9)
     times = [at for at, _ in server.requests]
     assert 1 <= len(times) <= 2 and all(later - times[0] >= 1 for later in times[1:])
@@ -159,9 +154,7 @@ def test_shard_to_s3_train_from_it_with_forked_workers_and_resume(files, s3):
         path.name: path.read_bytes() for path in (files / "shards").iterdir()
     }
 
-    data, resumed = (
-        dataset("s3://bucket/corpus", storage_options=s3, lanes=(2, 2), **SHAPE) for _ in range(2)
-    )
+    data, resumed = (dataset("s3://bucket/corpus", storage_options=s3, lanes=(2, 2), **SHAPE) for _ in range(2))
     head = checksum(islice(data.loader(2, multiprocessing_context="fork"), 50))
     resumed.load_state_dict(data.state_dict())
     assert head + checksum(resumed) == checksum(dataset(files / "shards", lanes=(2, 2), **SHAPE))
@@ -171,9 +164,7 @@ def test_raw_files_on_s3_by_folder_glob_and_braces(s3, tmp_path):
     fs = s3fs.S3FileSystem(**s3)
     for number, text in enumerate("ab"):
         fs.put_file(write_jsonl(tmp_path / "a.jsonl", [text]), f"bucket/raw [1]/{number}.jsonl")
-        assert documents("s3://bucket/raw [1]", storage_options=s3) == list(
-            "ab"[: number + 1]
-        )  # no stale listing
+        assert documents("s3://bucket/raw [1]", storage_options=s3) == list("ab"[: number + 1])  # no stale listing
     for pattern in ("raw*/*.jsonl", "raw [1]/{0..1}.jsonl", "raw [1]/", "raw*"):
         assert documents(f"s3://bucket/{pattern}", storage_options=s3) == ["a", "b"]
     for pattern in ("nothing", "nothing.jsonl", "no*"):
@@ -197,8 +188,24 @@ def test_a_file_that_is_replaced_mid_run_is_noticed(tmp_path, s3, where):
             global_rows([data])
 
 
+def test_the_hub_is_read_at_one_commit(tmp_path):
+    old, new = "a" * 40, "b" * 40
+    write_jsonl(tmp_path / old / "a.jsonl", ["old"])
+    write_jsonl(tmp_path / new / "a.jsonl", ["new"])
+    with FaultServer(tmp_path) as server:
+        server.RequestHandlerClass, server.revisions = HubHandler, {"main": old, "v1": old}
+        options = {"storage_options": {"endpoint": server.url, "token": False}}
+        data = dataset("hf://datasets/org/data/*.jsonl", steps=2, **options)
+        expected, server.revisions["main"] = global_rows([data]), new
+        assert global_rows([data]) == expected
+        assert documents("hf://datasets/org/data@v1/a.jsonl", **options) == ["old"]
+        assert documents("hf://datasets/org/data", **options) == ["new"]
+
+
 def test_a_missing_store_library_names_its_extra():
-    script = "import sys; sys.modules['gcsfs'] = None; import streampack.cli as c; sys.exit(c.main(['verify', 'gs://b/c']))"
+    script = (
+        "import sys; sys.modules['gcsfs'] = None; import streampack.cli as c; sys.exit(c.main(['verify', 'gs://b/c']))"
+    )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 1 and "`gcs` extra" in done.stderr
 

@@ -43,13 +43,7 @@ def spec_of(family):
     if family == "qwen":
         spec["normalizer"] = {"type": "NFC"}
         spec["added_tokens"].append(
-            {
-                **spec["added_tokens"][0],
-                "id": 50257,
-                "content": "<tool_call>",
-                "special": False,
-                "normalized": False,
-            }
+            {**spec["added_tokens"][0], "id": 50257, "content": "<tool_call>", "special": False, "normalized": False}
         )
     else:
         spec["model"]["ignore_merges"] = True
@@ -92,11 +86,7 @@ def sweep():
     """Every code point. Planes 4 to 13 hold no character, and 15 and 16 only private ones, so those go by 256."""
     texts = []
     for c in map(chr, [*range(0xD800), *range(0xE000, 0x40000), *range(0xE0000, 0xE1000)]):
-        is_known = (
-            unicodedata.category(c) not in ("Lo", "Co", "Cn")
-            or c < "\u2000"
-            or "\U00010000" <= c < "\U0001f000"
-        )
+        is_known = unicodedata.category(c) not in ("Lo", "Co", "Cn") or c < "\u2000" or "\U00010000" <= c < "\U0001f000"
         marks = (
             f" 12{c}345 x'{c}the{c}\n\n{c}.. e{c}\u0301 e\u0345{c}\u0334 {c} {c}\u0301 {c}{c} \u0301"
             if is_known
@@ -113,9 +103,7 @@ def test_every_code_point(family):
     for start in range(0, len(sweep()), 20_000):
         texts = sweep()[start : start + 20_000]
         wrong += [
-            f"{ord(t[1]):X}"
-            for t, a, b in zip(texts, encode(ours, texts), expected(texts), strict=True)
-            if a != b
+            f"{ord(t[1]):X}" for t, a, b in zip(texts, encode(ours, texts), expected(texts), strict=True) if a != b
         ]
     assert not wrong
 
@@ -145,9 +133,7 @@ FRAGMENTS = [
 @settings(max_examples=150)
 @given(
     texts=st.lists(
-        st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=25).map("".join),
-        min_size=1,
-        max_size=12,
+        st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=25).map("".join), min_size=1, max_size=12
     )
 )
 def test_generated_text(family, texts):
@@ -203,12 +189,6 @@ def test_truncation_padding_and_dropout_are_turned_off(tmp_path):
     spec, texts = spec_of(GPT2), ["unbelievable tokenizers " * 20, "a"]
     expected = oracle(spec)(texts)
     spec["truncation"] = {"max_length": 4, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
-    spec["padding"] = {
-        "strategy": {"Fixed": 99},
-        "direction": "Right",
-        "pad_id": 0,
-        "pad_type_id": 0,
-        "pad_token": "!",
-    }
+    spec["padding"] = {"strategy": {"Fixed": 99}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "!"}
     spec["model"]["dropout"] = 0.5
     assert encode(load(spec, tmp_path), texts) == expected

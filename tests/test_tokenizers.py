@@ -68,12 +68,7 @@ def word_tokenizer(vocabulary):
     import json
 
     model = {"type": "WordLevel", "vocab": {"<oov>": 0, **vocabulary}, "unk_token": "<oov>"}
-    spec = {
-        "version": "1.0",
-        "model": model,
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "added_tokens": [],
-    }
+    spec = {"version": "1.0", "model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}, "added_tokens": []}
     return tokenizers.Tokenizer.from_str(json.dumps(spec))
 
 

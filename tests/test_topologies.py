@@ -24,7 +24,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
-from streampack import ConfigError
+from streampack import ConfigError, StateError
 from streampack.recipe import Recipe
 from streampack.stream import count
 
@@ -32,28 +32,11 @@ from streampack.stream import count
 @pytest.mark.parametrize("end", [{"steps": 12}, {"epochs": 1}])
 def test_every_world_size_and_micro_batch(shards, end):
     def rows(world_size, batch_size, threads=0):
-        shape = {
-            "world_size": world_size,
-            "batch_size": batch_size,
-            "global_batch_size": 24,
-            "threads": threads,
-        }
+        shape = {"world_size": world_size, "batch_size": batch_size, "global_batch_size": 24, "threads": threads}
         return global_rows([dataset(shards, rank=rank, **shape, **end) for rank in range(world_size)])
 
     expected = rows(1, 24)
-    for topology in [
-        (1, 1),
-        (1, 8, 5),
-        (2, 4, 1),
-        (3, 8),
-        (3, 2, 2),
-        (4, 3),
-        (6, 2),
-        (8, 3),
-        (8, 1),
-        (12, 2),
-        (24, 1),
-    ]:
+    for topology in [(1, 1), (1, 8, 5), (2, 4, 1), (3, 8), (3, 2, 2), (4, 3), (6, 2), (8, 3), (8, 1), (12, 2), (24, 1)]:
         assert rows(*topology) == expected
 
 
@@ -78,8 +61,7 @@ def test_any_corpus_topology_and_stopping_point(tmp_path_factory, data):
         batch_size = data.draw(st.sampled_from([n for n in divisors if size // world_size % n == 0]))
         shape = {"world_size": world_size, "batch_size": batch_size, "global_batch_size": size}
         return [
-            dataset(source, tokenizer=Integers(), rank=rank, **shape, **options, **end)
-            for rank in range(world_size)
+            dataset(source, tokenizer=Integers(), rank=rank, **shape, **options, **end) for rank in range(world_size)
         ]
 
     expected, before, after = global_rows(ranks()), ranks(), ranks()
@@ -109,21 +91,9 @@ def test_the_promises_on_shards(shards, end):
         ("forkserver", 2, False),
     ],
 )
-@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_workers_change_nothing(shards, context, num_workers, persistent):
-    options = {
-        "num_workers": num_workers,
-        "multiprocessing_context": context,
-        "persistent_workers": persistent,
-    }
-    shape = {
-        "global_batch_size": 8,
-        "batch_size": 1,
-        "rank": 1,
-        "world_size": 2,
-        "lanes": (4, 2),
-        "seq_len": 256,
-    }
+    options = {"num_workers": num_workers, "multiprocessing_context": context, "persistent_workers": persistent}
+    shape = {"global_batch_size": 8, "batch_size": 1, "rank": 1, "world_size": 2, "lanes": (4, 2), "seq_len": 256}
     reference, data = dataset(shards, **shape), dataset(shards, threads=1, **shape)
     loaders = [data.loader(**options), DataLoader(data, batch_size=None, **options)]
     for epoch in range(2 if context == "fork" or persistent else 1):
@@ -137,6 +107,17 @@ def test_workers_change_nothing(shards, context, num_workers, persistent):
         data.load_state_dict(reference.state_dict([next(batches) for _ in range(5)][-1]))
         for loader in loaders:
             assert [plain(batch) for batch in loader] == expected[5:]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_peek_through_workers_disturbs_no_later_iteration(large_shards, persistent):
+    data = dataset(large_shards, seq_len=2048, batch_size=8, steps=500)
+    expected, loader = [int(batch["input_ids"].sum()) for batch in data], data.loader(2, persistent_workers=persistent)
+    peeking = iter(loader)
+    next(peeking)
+    assert [int(batch["input_ids"].sum()) for batch in loader] == expected
+    with pytest.raises(StateError, match="one iterator at a time"):
+        next(peeking)
 
 
 def test_a_real_tokenizer_travels_to_spawned_workers(shards):
@@ -197,10 +178,7 @@ def tokenized_bytes(monkeypatch):
 def test_ranks_and_workers_do_not_repeat_each_others_work(large_shards, tokenized_bytes):
     shape = {"seq_len": 4096, "global_batch_size": 8, "steps": 300, "batch_size": 4}
     alone, data = tokenized_bytes(dataset(large_shards, **shape)), dataset(large_shards, **shape)
-    assert (
-        tokenized_bytes(*(dataset(large_shards, rank=rank, world_size=2, **shape) for rank in range(2)))
-        == alone
-    )
+    assert tokenized_bytes(*(dataset(large_shards, rank=rank, world_size=2, **shape) for rank in range(2))) == alone
     assert tokenized_bytes(data.loader(2, multiprocessing_context="fork")) == alone
     assert tokenized_bytes(DataLoader(data, None, num_workers=3, multiprocessing_context="fork")) == alone > 0
 

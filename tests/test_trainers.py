@@ -38,8 +38,7 @@ def runs(shards, tmp_path_factory):
         torchrun(num_ranks, ROOT / "tests/trainers.py", config, folder, name, stop, mode)
         return {
             trainer: [
-                json.loads((folder / f"with_{trainer}-{name}-{rank}.json").read_text())
-                for rank in range(num_ranks)
+                json.loads((folder / f"with_{trainer}-{name}-{rank}.json").read_text()) for rank in range(num_ranks)
             ]
             for trainer in TRAINERS
         }
@@ -57,8 +56,7 @@ def steps_of(ranks):
     """Each step's rows, in the order of ranks."""
     size = GLOBAL_BATCH // len(ranks)
     return [
-        [row for rank in ranks for row in rank["rows"][at : at + size]]
-        for at in range(0, len(ranks[0]["rows"]), size)
+        [row for rank in ranks for row in rank["rows"][at : at + size]] for at in range(0, len(ranks[0]["rows"]), size)
     ]
 
 
@@ -83,9 +81,7 @@ def test_evaluation_weighs_every_target_once(runs):
     num_targets = sum(batch.num_targets for batch in batches)
     loss = sum(model(**batch).loss.item() * batch.num_targets for batch in batches) / num_targets
     assert first["transformers"][0]["first_loss"] == pytest.approx(loss, rel=1e-5)
-    assert on_two["transformers"][0]["last_loss"] == pytest.approx(
-        last["transformers"][0]["last_loss"], rel=1e-4
-    )
+    assert on_two["transformers"][0]["last_loss"] == pytest.approx(last["transformers"][0]["last_loss"], rel=1e-4)
     assert on_two["transformers"][0]["last_loss"] < loss
     assert sum(rank["validated"] for rank in on_two["lightning"]) == 2 * num_targets
 
@@ -95,17 +91,12 @@ def arguments(folder, **options):
 
 
 def test_metrics_see_no_empty_rows(tmp_path):
-    data = dataset(
-        [{"text": "a", "label": n % 2} for n in range(5)], objective="classify", batch_size=4, shuffle=False
-    )
+    data = dataset([{"text": "a", "label": n % 2} for n in range(5)], objective="classify", batch_size=4, shuffle=False)
     model = tiny_model("bert", task="AutoModelForSequenceClassification")
-    trainer = Trainer(
-        model, arguments(tmp_path), compute_metrics=lambda found: {"examples": len(found.label_ids)}
-    )
+    trainer = Trainer(model, arguments(tmp_path), compute_metrics=lambda found: {"examples": len(found.label_ids)})
     output = trainer.predict(data)
     assert (
-        output.label_ids.tolist() == [0, 1, 0, 1, 0]
-        and len(output.predictions) == output.metrics["test_examples"] == 5
+        output.label_ids.tolist() == [0, 1, 0, 1, 0] and len(output.predictions) == output.metrics["test_examples"] == 5
     )
 
 
@@ -168,8 +159,7 @@ def test_the_pack_stage_in_a_webdataset_pipeline(tmp_path, texts):
 
 
 @pytest.mark.parametrize(
-    ("kind", "is_isolated"),
-    [("llama", True), ("gpt2", True), ("gpt_neox", True), ("bloom", False), ("mamba", False)],
+    ("kind", "is_isolated"), [("llama", True), ("gpt2", True), ("gpt_neox", True), ("bloom", False), ("mamba", False)]
 )
 def test_check_isolation(texts, kind, is_isolated):
     model = tiny_model(kind, **({"n_layer": 2, "n_head": 2} if kind == "bloom" else {})).train()
@@ -185,9 +175,7 @@ def test_check_isolation(texts, kind, is_isolated):
 def test_target_bytes_are_the_texts_bytes(texts):
     data = dataset(texts, tokenizer="openai-community/gpt2", bos=True, packing="greedy", seq_len=256)
     assert sum(batch.target_bytes for batch in data) == len("".join(texts).encode())
-    assert sum(batch.target_bytes for batch in DataLoader(data, None, num_workers=1)) == len(
-        "".join(texts).encode()
-    )
+    assert sum(batch.target_bytes for batch in DataLoader(data, None, num_workers=1)) == len("".join(texts).encode())
 
 
 @pytest.mark.parametrize("device", ["cpu", *(["cuda"] if torch.cuda.is_available() else [])])

@@ -45,9 +45,7 @@ def with_transformers(model, folder, report):
         disable_tqdm=True,
         learning_rate=1e-3,
     )
-    training, validation = (
-        PackedDataset.from_config(config, split=split) for split in ("train", "validation")
-    )
+    training, validation = (PackedDataset.from_config(config, split=split) for split in ("train", "validation"))
     trainer = Trainer(model, arguments, train_dataset=training, eval_dataset=validation, callbacks=[Stop()])
     # On a model of its own: accelerate never wraps one in DDP that it first met in evaluation.
     report["first_loss"] = Trainer(tiny_model("llama"), arguments).evaluate(validation)["eval_loss"]
@@ -81,9 +79,7 @@ def with_lightning(model, folder, report):
     trainer = lightning.Trainer(
         devices=dist.get_world_size(), max_epochs=EPOCHS, max_steps=stop, callbacks=[saving], **options
     )
-    trainer.fit(
-        Module(), datamodule=DataModule(config), ckpt_path=folder / "at-stop.ckpt" if resume else None
-    )
+    trainer.fit(Module(), datamodule=DataModule(config), ckpt_path=folder / "at-stop.ckpt" if resume else None)
     report["steps"] = trainer.global_step
 
 
@@ -127,12 +123,8 @@ def with_a_titan_style_loop(model, folder, report):
         dcp.load(state, checkpoint_id=folder)
 
     def train(batch):
-        logits = model.train()(
-            input_ids=batch["inputs"], position_ids=batch["position_ids"], use_cache=False
-        ).logits
-        torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum"
-        ).backward()
+        logits = model.train()(input_ids=batch["inputs"], position_ids=batch["position_ids"], use_cache=False).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), batch["targets"].flatten(), reduction="sum").backward()
 
     own_loop(dataset, dataset.loader(), train, lambda: dcp.save(state, checkpoint_id=folder), report)
 

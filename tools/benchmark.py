@@ -30,13 +30,7 @@ from streampack.cli.bench import stage_shares
 TOOLS = Path(__file__).resolve().parent
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
 MAIN = {"tokenizer": GPT2, "seq_len": 2048, "batch_size": 8}
-FAMILIES = [
-    GPT2,
-    "FacebookAI/roberta-base",
-    "answerdotai/ModernBERT-base",
-    BERT,
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-]
+FAMILIES = [GPT2, "FacebookAI/roberta-base", "answerdotai/ModernBERT-base", BERT, "HuggingFaceTB/SmolLM2-135M-Instruct"]
 FAMILIES += ["google-t5/t5-small", "FacebookAI/xlm-roberta-base"]
 CORES = sorted(os.sched_getaffinity(0))
 
@@ -85,35 +79,27 @@ class Benchmark:
     def derived(self, name, texts):
         if not (path := self.folder / f"{name}.jsonl").exists():
             path.write_text(
-                "".join(
-                    json.dumps({"text": t.decode(errors="ignore")}, ensure_ascii=False) + "\n" for t in texts
-                )
+                "".join(json.dumps({"text": t.decode(errors="ignore")}, ensure_ascii=False) + "\n" for t in texts)
             )
         return path
 
     def short(self):
         texts = read_texts(self.corpus)
-        return self.sharded(
-            self.derived("short", (t[at : at + 200] for t in texts for at in range(0, len(t), 200)))
-        )
+        return self.sharded(self.derived("short", (t[at : at + 200] for t in texts for at in range(0, len(t), 200))))
 
     def cell(self, label, source=None, shards=None, cores=1, passes=1, **changes):
         """About one pass over `source`, whose texts are those of `shards`."""
         settings, shards = {**MAIN, **changes}, shards or source or self.shards
         bare = self.engine(shards, settings["tokenizer"])
-        steps = bare["tokens"] // (
-            settings["seq_len"] * settings.get("global_batch_size", settings["batch_size"])
-        )
+        steps = bare["tokens"] // (settings["seq_len"] * settings.get("global_batch_size", settings["batch_size"]))
         if "packing" in changes:
             flags = [f"--set={name}={json.dumps(value)}" for name, value in settings.items()]
             steps = json.loads(streampack("stats", shards, "--json", *flags)[0])["planned_steps"]
         settings["steps"] = max(1, steps * passes)
         found = self.typical(lambda: measure("stream", cores, source=source or shards, **settings))
+        share = f"{rate(found) / rate(bare):5.0%} of {rate(bare):5.1f}"
         details = f"{found['first']:6.2f} s first {found['memory']:6.0f} MB" if "first" in found else ""
-        print(
-            f"  {label:36} {rate(found):6.1f} M tokens/s {rate(found) / rate(bare):5.0%} of {rate(bare):5.1f}  {details}",
-            flush=True,
-        )
+        print(f"  {label:36} {rate(found):6.1f} M tokens/s {share}  {details}", flush=True)
         return found
 
     def main(self):
@@ -124,15 +110,13 @@ class Benchmark:
             "bare engine": lambda: rate(measure("engine", source=self.shards, **MAIN)),
         }
         runs |= {
-            peer: lambda peer=peer: float(output_of(shlex.split(peer)).split()[-1])
-            for peer in self.arguments.peer
+            peer: lambda peer=peer: float(output_of(shlex.split(peer)).split()[-1]) for peer in self.arguments.peer
         }
         rounds = [{name: run() for name, run in runs.items()} for _ in range(self.arguments.repeats)]
         for name in runs:
             rates, ratios = [r[name] for r in rounds], [r["streampack"] / r[name] for r in rounds]
-            print(
-                f"  {median(rates):6.1f} M tokens/s, streampack at {median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f}): {name}"
-            )
+            spread = f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+            print(f"  {median(rates):6.1f} M tokens/s, streampack at {spread}: {name}")
         alone = measure("stream", source=self.shards, steps=steps, threads=0, **MAIN)
         print("  share of time:", stage_shares(alone, alone["seconds"]))
         self.cell("one pass")
@@ -153,10 +137,7 @@ class Benchmark:
         import pyarrow.parquet
 
         texts = read_texts(self.corpus)
-        table, lines = (
-            pa.table({"text": [text.decode() for text in texts]}),
-            self.derived("all", texts).read_bytes(),
-        )
+        table, lines = (pa.table({"text": [text.decode() for text in texts]}), self.derived("all", texts).read_bytes())
 
         def write_tar(path):
             with tarfile.open(path, "w") as archive:
@@ -171,17 +152,13 @@ class Benchmark:
             "jsonl.zst": lambda path: path.write_bytes(zstandard.compress(lines)),
             "jsonl.gz": lambda path: path.write_bytes(gzip.compress(lines, 6)),
             "json": lambda path: path.write_text(json.dumps(table.to_pylist())),
-            "parquet": lambda path: pa.parquet.write_table(
-                table, path, row_group_size=256, compression="zstd"
-            ),
+            "parquet": lambda path: pa.parquet.write_table(table, path, row_group_size=256, compression="zstd"),
             "arrow": lambda path: pa.feather.write_feather(table, path, "uncompressed", chunksize=256),
             "csv": lambda path: pa.csv.write_csv(table, path),
             "tar": write_tar,
             "tar.gz": lambda path: path.write_bytes(gzip.compress(path.with_suffix("").read_bytes(), 6)),
             "wet": lambda path: path.write_bytes(b"".join(record % (len(text), text) for text in texts)),
-            "txt": lambda path: path.write_bytes(
-                b"\n\n".join(text.replace(b"\n\n", b"\n") for text in texts)
-            ),
+            "txt": lambda path: path.write_bytes(b"\n\n".join(text.replace(b"\n\n", b"\n") for text in texts)),
         }
         self.cell("shards")
         for extension, write in writers.items():
@@ -202,10 +179,7 @@ class Benchmark:
             self.cell(f"causal, BERT{label}", shards, tokenizer=BERT)
             for unit in ("token", "word", "span"):
                 self.cell(
-                    f"mlm by {unit}, BERT{label}",
-                    shards,
-                    tokenizer=BERT,
-                    objective={"kind": "mlm", "unit": unit},
+                    f"mlm by {unit}, BERT{label}", shards, tokenizer=BERT, objective={"kind": "mlm", "unit": unit}
                 )
 
     def objectives(self):
@@ -221,34 +195,18 @@ class Benchmark:
             (path := self.folder / f"{objective}.jsonl").write_text(
                 "".join(json.dumps(r) + "\n" for r in records[objective])
             )
-            settings = {
-                "tokenizer": tokenizer,
-                "objective": objective,
-                "seq_len": shape[0],
-                "batch_size": shape[1],
-            }
+            settings = {"tokenizer": tokenizer, "objective": objective, "seq_len": shape[0], "batch_size": shape[1]}
             self.cell(objective, self.sharded(path), self.short(), **settings)
         self.cell("causal, shifted", objective={"kind": "causal", "shift": True})
-        print(
-            "  mlm against transformers' collator:", measure("collator", source=self.shards, tokenizer=BERT)
-        )
+        print("  mlm against transformers' collator:", measure("collator", source=self.shards, tokenizer=BERT))
 
     def tokenizers(self):
         """Run it again with tokenizers 1.x first on PYTHONPATH for that version."""
         for name in FAMILIES:
-            self.cell(
-                f"{name.partition('/')[2][:12]}: {self.engine(self.shards, name)['engine'][:22]}",
-                tokenizer=name,
-            )
+            self.cell(f"{name.partition('/')[2][:12]}: {self.engine(self.shards, name)['engine'][:22]}", tokenizer=name)
 
     def shapes(self):
-        for seq_len, batch_size, size in [
-            (128, 8, 8),
-            (128, 64, 512),
-            (2048, 8, 512),
-            (16384, 8, 8),
-            (131072, 1, 8),
-        ]:
+        for seq_len, batch_size, size in [(128, 8, 8), (128, 64, 512), (2048, 8, 512), (16384, 8, 8), (131072, 1, 8)]:
             self.cell(
                 f"{batch_size} x {seq_len}, global {size}",
                 seq_len=seq_len,
@@ -281,7 +239,8 @@ class Benchmark:
             )
 
     def remote(self):
-        script = f"from servers import *; s = FaultServer({str(self.folder)!r}, delay=0.05); print(s.url, flush=True); s.serve_forever()"
+        script = f"from servers import *; s = FaultServer({str(self.folder)!r}, delay=0.05)"
+        script += "; print(s.url, flush=True); s.serve_forever()"
         raw = shutil.copy(self.corpus, self.folder)
         with subprocess.Popen(
             [sys.executable, "-c", script], cwd=TOOLS.parent / "tests", stdout=subprocess.PIPE, text=True
@@ -290,9 +249,7 @@ class Benchmark:
                 url = server.stdout.readline().strip()
                 for name in (self.shards.name, Path(raw).name):
                     self.cell(
-                        f"HTTP + 50 ms, {'shards' if name == self.shards.name else name}",
-                        f"{url}/{name}",
-                        self.shards,
+                        f"HTTP + 50 ms, {'shards' if name == self.shards.name else name}", f"{url}/{name}", self.shards
                     )
             finally:
                 server.kill()
@@ -300,9 +257,7 @@ class Benchmark:
     def commands(self):
         megabytes = sum(map(len, read_texts(self.corpus))) / 1e6
         for cores in (1, len(CORES)):
-            seconds = streampack("shard", self.corpus, "-o", tempfile.mkdtemp(dir=self.folder), cores=cores)[
-                1
-            ]
+            seconds = streampack("shard", self.corpus, "-o", tempfile.mkdtemp(dir=self.folder), cores=cores)[1]
             print(f"  shard on {cores} cores: {seconds:.2f} s, {megabytes / seconds:.0f} MB/s")
         print("  webdataset's ShardWriter:", measure("shard_writer", source=self.shards))
         stream = [self.shards, "--tokenizer", GPT2, "--steps", 1000]
@@ -315,9 +270,8 @@ class Benchmark:
             ["trace", *stream, "--step", 500],
             ["bench", *stream],
         ):
-            print(
-                f"  {command[0]}{' --exact' * ('--exact' in command)}: {streampack(*command, cores=len(CORES))[1]:.2f} s"
-            )
+            seconds = streampack(*command, cores=len(CORES))[1]
+            print(f"  {command[0]}{' --exact' * ('--exact' in command)}: {seconds:.2f} s")
 
     def resume(self):
         print("  by step:", measure("resume", source=self.shards, **MAIN))
@@ -344,12 +298,8 @@ GROUPS = [
 ]
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument(
-        "corpora", nargs="+", help="the first serves all groups, and the others the `corpora` group"
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpora", nargs="+", help="the first serves all groups, and the others the `corpora` group")
     parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "all"], default=["main"])
     parser.add_argument("--peer", action="append", default=[], metavar="COMMAND")
     parser.add_argument("--repeats", type=int, default=3, help="the median is shown")

@@ -22,9 +22,7 @@ def make_data() -> None:
     ]
     samples = {
         "pages": pages,
-        "code": [
-            {"text": path.read_text("utf-8")} for path in sorted(Path(json.__file__).parent.glob("*.py"))
-        ],
+        "code": [{"text": path.read_text("utf-8")} for path in sorted(Path(json.__file__).parent.glob("*.py"))],
         "chat": [
             {
                 "messages": [
@@ -34,9 +32,7 @@ def make_data() -> None:
             }
             for page in pages
         ],
-        "pairs": [
-            {"title": page["id"], "body": page["text"], "label": int(">>>" in page["text"])} for page in pages
-        ],
+        "pairs": [{"title": page["id"], "body": page["text"], "label": int(">>>" in page["text"])} for page in pages],
     }
     Path("data").mkdir(exist_ok=True)
     for name, records in samples.items():
@@ -54,19 +50,14 @@ def main() -> None:
         dataset = PackedDataset.from_config(CONFIG, tokenizer="bytes")
 
     batch = next(iter(dataset))
-    print(
-        "\nThe first batch:",
-        {key: tuple(value.shape) for key, value in batch.items() if hasattr(value, "shape")},
-    )
+    print("\nThe first batch:", {key: tuple(value.shape) for key, value in batch.items() if hasattr(value, "shape")})
     for row in batch["input_ids"]:
         print(" ", textwrap.shorten(dataset.tokenizer.decode(row.tolist()), 100))
 
     began = time.perf_counter()
     num_tokens = sum(batch["input_ids"].numel() for batch in dataset)
     rate = num_tokens / (time.perf_counter() - began)
-    print(
-        f"\n{num_tokens:,} tokens at {rate:,.0f} tokens/s, with {dataset.tokenizer.engine} on a sample that repeats"
-    )
+    print(f"\n{num_tokens:,} tokens at {rate:,.0f} tokens/s, with {dataset.tokenizer.engine} on a sample that repeats")
 
 
 if __name__ == "__main__":

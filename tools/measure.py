@@ -21,12 +21,7 @@ def read_texts(corpus):
     with Reader() as reader:
         units = Units(find_inputs(corpus, reading)[0], (0, 1), True, reader)
         documents = Documents(units, reading, ("text",), True, lambda record: as_utf8(record["text"], "text"))
-        return [
-            text
-            for unit in range(len(units))
-            for kept in documents.open(unit, reader)
-            for text in kept.documents
-        ]
+        return [text for unit in range(len(units)) for kept in documents.open(unit, reader) for text in kept.documents]
 
 
 def engine(source, tokenizer, **_):
@@ -96,13 +91,7 @@ def trainer_path(dataset, path):
             return torch.optim.SGD(self.parameters())
 
     if path == "Trainer":
-        options = {
-            "use_cpu": True,
-            "num_train_epochs": 1,
-            "save_strategy": "no",
-            "disable_tqdm": True,
-            "report_to": [],
-        }
+        options = {"use_cpu": True, "num_train_epochs": 1, "save_strategy": "no", "disable_tqdm": True, "report_to": []}
         run = Trainer(
             Nothing(), transformers.TrainingArguments(tempfile.gettempdir(), **options), train_dataset=dataset
         ).train
@@ -172,9 +161,7 @@ def collator(source, tokenizer, **_):
     from streampack import PackedDataset
     from streampack.batch import delivered_batches
 
-    dataset = PackedDataset(
-        source, tokenizer=tokenizer, objective="mlm", seq_len=512, batch_size=32, steps=100
-    )
+    dataset = PackedDataset(source, tokenizer=tokenizer, objective="mlm", seq_len=512, batch_size=32, steps=100)
     batches = list(dataset)
     deliveries = list({id(batch.origin[0]): batch.origin[0] for batch in batches}.values())
     theirs = DataCollatorForLanguageModeling(AutoTokenizer.from_pretrained(tokenizer))
@@ -219,18 +206,9 @@ def resume(source, **settings):
         taking, began = (time.perf_counter() - began) * 10, time.perf_counter()
         resumed.load_state_dict(state)
         next(iter(resumed))
-        figures = (
-            taking,
-            len(json.dumps(state)),
-            time.perf_counter() - began,
-            resumed.stats()["bytes_read"] / 1e6,
-        )
+        figures = (taking, len(json.dumps(state)), time.perf_counter() - began, resumed.stats()["bytes_read"] / 1e6)
         found[step] = dict(
-            zip(
-                ("state ms", "state bytes", "first batch s", "MB read"),
-                (round(f, 2) for f in figures),
-                strict=True,
-            )
+            zip(("state ms", "state bytes", "first batch s", "MB read"), (round(f, 2) for f in figures), strict=True)
         )
     return found
 

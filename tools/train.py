@@ -51,20 +51,14 @@ def validate(model: torch.nn.Module, dataset: PackedDataset, device: torch.devic
 def save(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, data_state: dict) -> None:
     """One file, renamed into place, so that weights and data position never disagree."""
     moments = {
-        f"{i}/{name}": value
-        for i, state in optimizer.state_dict()["state"].items()
-        for name, value in state.items()
+        f"{i}/{name}": value for i, state in optimizer.state_dict()["state"].items() for name, value in state.items()
     }
     path.parent.mkdir(parents=True, exist_ok=True)
-    save_file(
-        {**model.state_dict(), **moments}, path.with_suffix(".partial"), {"data": json.dumps(data_state)}
-    )
+    save_file({**model.state_dict(), **moments}, path.with_suffix(".partial"), {"data": json.dumps(data_state)})
     path.with_suffix(".partial").replace(path)
 
 
-def load(
-    path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, dataset: PackedDataset
-) -> None:
+def load(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, dataset: PackedDataset) -> None:
     state = optimizer.state_dict()
     with safe_open(path, "pt") as file:
         model.load_state_dict({name: file.get_tensor(name) for name in model.state_dict()})
@@ -101,11 +95,7 @@ def main() -> None:
     for step, group in groupby(training.loader(pin_memory=True), lambda batch: batch.step):
         batches = list(group)
         checksum = sum(zlib.crc32(row.numpy()) for batch in batches for row in batch["input_ids"])
-        report = {
-            "step": step,
-            "rows": int(*total([checksum], device)),
-            "loss": train_step(parallel, batches, device),
-        }
+        report = {"step": step, "rows": int(*total([checksum], device)), "loss": train_step(parallel, batches, device)}
         optimizer.step()
         optimizer.zero_grad()
         if (step + 1) % arguments.every == 0:

@@ -55,16 +55,8 @@ def _add_storage(parser: argparse.ArgumentParser) -> None:
 
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading").add_argument
-    add(
-        "--text-field", metavar="NAME", help='the field, column or tar member with the text (default: "text")'
-    )
-    add(
-        "--where",
-        type=_condition,
-        action="append",
-        metavar="CONDITION",
-        help="such as 'score >= 3'; repeatable",
-    )
+    add("--text-field", metavar="NAME", help='the field, column or tar member with the text (default: "text")')
+    add("--where", type=_condition, action="append", metavar="CONDITION", help="such as 'score >= 3'; repeatable")
     add("--format", metavar="EXTENSION", help="such as jsonl, for files whose names do not tell")
     add("--document", choices=("file", "paragraph", "line"), help="in plain text (default: file)")
     add("--encoding", help="of text files (default: utf-8)")
@@ -77,9 +69,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_stream(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "config", metavar="CONFIG_OR_SOURCE", help="a YAML config, or a folder, file or pattern"
-    )
+    parser.add_argument("config", metavar="CONFIG_OR_SOURCE", help="a YAML config, or a folder, file or pattern")
     add = parser.add_argument_group("settings, which override a config's").add_argument
     add("--tokenizer", help="a Hub name, folder or file (for a source, default: bytes)")
     add("--seq-len", type=int, metavar="N", help="(for a source, default: 2048)")
@@ -88,31 +78,18 @@ def _add_stream(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", type=int, metavar="N")
     for name in ("packing", "objective"):
         add(f"--{name}", type=_value, metavar="KIND", help="a name, or JSON with its options")
-    add(
-        "--set",
-        type=_setting,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="any other; repeatable",
-    )
+    add("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help="any other; repeatable")
     _add_reading(parser)
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="streampack", description="Shard text, and look at what a model will see."
-    )
+    parser = argparse.ArgumentParser(prog="streampack", description="Shard text, and look at what a model will see.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str, *examples: str) -> argparse.ArgumentParser:
         epilog = "examples:\n" + "\n".join(f"  streampack {name} {example}" for example in examples)
         return commands.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            epilog=epilog,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            name, help=summary, description=summary, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
         )
 
     shard = command(
@@ -123,21 +100,15 @@ def make_parser() -> argparse.ArgumentParser:
     )
     shard.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or brace patterns")
     shard.add_argument("--output", "-o", required=True, metavar="DIR", help="a new folder, local or remote")
-    shard.add_argument(
-        "--shard-size", type=_size, metavar="SIZE", help="before compression (default: 16MB to 256MB)"
-    )
+    shard.add_argument("--shard-size", type=_size, metavar="SIZE", help="before compression (default: 16MB to 256MB)")
     shard.add_argument(
         "--level", type=int, choices=range(1, 23), default=3, metavar="1-22", help="of zstd (default: 3)"
     )
-    shard.add_argument(
-        "--plain-tar", action="store_true", help="no compression, for other WebDataset readers"
-    )
+    shard.add_argument("--plain-tar", action="store_true", help="no compression, for other WebDataset readers")
     shard.add_argument("--no-shuffle", action="store_true", help="keep the documents' order")
     shard.add_argument("--seed", type=int, default=0, help="of the shuffle (default: 0)")
     shard.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
-    shard.add_argument(
-        "--output-options", type=_options, metavar="JSON", help="in place of --storage-options"
-    )
+    shard.add_argument("--output-options", type=_options, metavar="JSON", help="in place of --storage-options")
     _add_reading(shard)
 
     verify = command("verify", "check every hash and count of a sharded corpus", "data/corpus")
@@ -157,24 +128,18 @@ def make_parser() -> argparse.ArgumentParser:
         "configs/mix.yaml --world-size 64",
         "data/corpus --tokenizer openai-community/gpt2 --exact --html report.html",
     )
-    stats.add_argument(
-        "--exact", action="store_true", help="count everything, and cache the count for `epochs`"
-    )
+    stats.add_argument("--exact", action="store_true", help="count everything, and cache the count for `epochs`")
     trace = command(
         "trace",
         "the file, record and tokens of each segment of a step",
         "configs/gpt2.yaml --step 120 --state state.json",
     )
-    bench = command(
-        "bench", "tokens/s, the slowest stage, and what to change", "configs/gpt2.yaml --seconds 10"
-    )
+    bench = command("bench", "tokens/s, the slowest stage, and what to change", "configs/gpt2.yaml --seconds 10")
     bench.add_argument("--seconds", type=float, default=4, help="for each of its two runs (default: 4)")
 
     for positioned in (preview, trace):
         positioned.add_argument("--step", type=int, required=positioned is trace, metavar="N")
-        positioned.add_argument(
-            "--state", metavar="FILE", help="a state saved as JSON, at or before that step"
-        )
+        positioned.add_argument("--state", metavar="FILE", help="a state saved as JSON, at or before that step")
     for paged in (preview, stats):
         paged.add_argument("--html", metavar="FILE", help="write a self-contained page")
     for streaming in (preview, stats, trace, bench):

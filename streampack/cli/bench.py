@@ -59,9 +59,7 @@ def _advice(dataset: PackedDataset, slowest: str) -> str:
     if (sharing := schedule.sharing(setup.world_size)) > 1.5:
         return f"ranks repeat each other's work {sharing:.1f} times: shard the corpus, or raise `lanes`"
     if slowest == "read":
-        if not all(isinstance(found, Shard) for found in inputs) or any(
-            s.config.where for s in setup.sources
-        ):
+        if not all(isinstance(found, Shard) for found in inputs) or any(s.config.where for s in setup.sources):
             return "run `streampack shard` once, with any --where, so that training only decompresses"
         if not setup.config.cache_dir and any(not found.file.store.is_local for found in inputs):  # type: ignore[attr-defined]
             return "set `cache_dir`, so that later epochs and other jobs read from this node's disk"

@@ -40,13 +40,9 @@ def run(arguments: Namespace) -> None:
     rows = list(islice((row for delivery in first_step(schedule) for row in _rows(delivery)), arguments.rows))
     kinds = [kind for kind in _STYLES if any(kind == found for row in rows for found, _ in row.spans)]
     if arguments.html:
-        write_page(
-            arguments.html, "preview.html", title=f"Step {schedule.start.step:,}", rows=rows, kinds=kinds
-        )
+        write_page(arguments.html, "preview.html", title=f"Step {schedule.start.step:,}", rows=rows, kinds=kinds)
         return
-    has_colour = not os.environ.get("NO_COLOR") and (
-        sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))
-    )
+    has_colour = not os.environ.get("NO_COLOR") and (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR")))
 
     def styled(kind: str, text: str) -> str:
         colour, marks = _STYLES[kind]
@@ -62,9 +58,7 @@ def _rows(delivery: Delivery) -> Iterator[Row]:
     recipe, tokenizer = setup.recipe, setup.recipe.tokenizer
     names = {token: name.encode() for name, token in tokenizer.controls.items()}
     built = recipe.objective.batches(delivery.rows, 1, recipe.frame, tokenizer, delivery.row_keys)
-    for flagged, slot, source, arrays in zip(
-        delivery.rows, delivery.slots, delivery.sources, built, strict=True
-    ):
+    for flagged, slot, source, arrays in zip(delivery.rows, delivery.slots, delivery.sources, built, strict=True):
         (ids,), (labels,) = base.inputs_and_labels(arrays)
         heading = f"slot {slot}, {setup.sources[source].name if source >= 0 else 'empty'}"
         if not labels.ndim:

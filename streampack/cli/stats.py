@@ -29,10 +29,7 @@ def run(arguments: Namespace) -> None:
     sources = {lanes.source.name: _figures(lanes, found, size, world_size) for lanes, found in surveys}
     rows = np.array([figures["rows"] for figures in sources.values()])
     if config.epochs:
-        steps, epochs = (
-            timeline.step_after(config.epochs * rows.sum() * config.seq_len),
-            [config.epochs] * len(rows),
-        )
+        steps, epochs = (timeline.step_after(config.epochs * rows.sum() * config.seq_len), [config.epochs] * len(rows))
     else:
         steps = config.steps or timeline.step_after(config.num_tokens or 0)
         epochs = (_planned_rows(timeline, steps) / rows).round(3).tolist()

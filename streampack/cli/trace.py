@@ -17,8 +17,5 @@ def run(arguments: Namespace) -> None:
     for s in segments:
         place = f"{s.source}  {s.file}, {s.record}, tokens {s.token_start}:{s.token_stop}"
         text = " ".join(s.text.split())
-        print(
-            printable(
-                f"slot {s.slot} [{s.start}:{s.stop}]  {place}\n    {text[:_SHOWN_CHARACTERS]}{'…' * (len(text) > _SHOWN_CHARACTERS)}"
-            )
-        )
+        text = text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)
+        print(printable(f"slot {s.slot} [{s.start}:{s.stop}]  {place}\n    {text}"))

@@ -17,14 +17,10 @@ def run(arguments: Namespace) -> int:
     inputs, _ = find_inputs(arguments.folder, Reading(storage_options=arguments.storage_options))
     shards = [found for found in inputs if isinstance(found, Shard)]
     if not shards:
-        raise ConfigError(
-            "there is no manifest.json to verify against: give a folder that `streampack shard` wrote"
-        )
+        raise ConfigError("there is no manifest.json to verify against: give a folder that `streampack shard` wrote")
     with runner(min(len(shards), arguments.workers or usable_cores())) as run_tasks:
         checked = run_tasks(partial(find_damage, shard) for shard in shards)
-        damage = [
-            line for found in tqdm(checked, total=len(shards), leave=False, disable=None) for line in found
-        ]
+        damage = [line for found in tqdm(checked, total=len(shards), leave=False, disable=None) for line in found]
     for line in () if arguments.json else damage:
         print(printable(line))
     documents = sum(shard.entry.num_documents for shard in shards)

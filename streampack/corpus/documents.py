@@ -144,9 +144,7 @@ class Documents:
             if record is None:
                 return None
             if not isinstance(record, Mapping):
-                raise DataError(
-                    f"`transform` returned a {type(record).__name__}; return a record (a dict) or None"
-                )
+                raise DataError(f"`transform` returned a {type(record).__name__}; return a record (a dict) or None")
         return self.to_document(record)
 
     def _report(self, error: BadRecord, origin: int, reader: Reader) -> None:
@@ -171,9 +169,7 @@ def _holds(record: Record, field: str, name: str, operand: Any) -> bool:
             value = float({"true": "1", "false": "0"}.get(value.strip().lower(), value))
         return bool(_OPERATORS[name](value, operand))
     except (TypeError, ValueError):
-        raise BadRecord(
-            f"`where` cannot tell whether {field} {name} {operand!r}, for it is {value!r:.80}"
-        ) from None
+        raise BadRecord(f"`where` cannot tell whether {field} {name} {operand!r}, for it is {value!r:.80}") from None
 
 
 def reading_fingerprint(units: Units, reading: Reading) -> dict[str, str]:

@@ -72,6 +72,7 @@ class _Search:
             return [item for items in pool.map(partial(self._path, store), paths) for item in items]
 
     def _path(self, store: Store, path: str) -> list[Format]:
+        path = store.pinned(path)
         may_be_glob = not store.is_http and has_magic(path)
         # A folder of shards is opened by its manifest alone: listing a large one is slow and dear.
         if not (may_be_glob or self._kind(store.name(path))) and (shards := self._shards(store, path)):
@@ -98,11 +99,7 @@ class _Search:
             manifest = decode_manifest(store.read_whole(path), store.name(path))
         except Missing:
             return []
-        return (
-            [Shard(store, folder, entry, manifest.text_field) for entry in manifest.shards]
-            if manifest
-            else []
-        )
+        return [Shard(store, folder, entry, manifest.text_field) for entry in manifest.shards] if manifest else []
 
     def _folder(self, store: Store, folder: str) -> list[Format]:
         files = self._listing(store, {folder: {"type": "directory"}}, True)
@@ -110,14 +107,10 @@ class _Search:
             names = json.loads(store.read_whole(splits.path))["splits"]
             wanted = "train" if self._reading.holdout else self._reading.split
             if wanted not in (*names, "all"):
-                raise ConfigError(
-                    f"{store.name(folder)} has no split {wanted!r}; set `split` to one of {names}"
-                )
+                raise ConfigError(f"{store.name(folder)} has no split {wanted!r}; set `split` to one of {names}")
             self.found_split = not self._reading.holdout
             files = {
-                p: f
-                for p, f in files.items()
-                if wanted == "all" or p.startswith(store.join(folder, f"{wanted}/"))
+                p: f for p, f in files.items() if wanted == "all" or p.startswith(store.join(folder, f"{wanted}/"))
             }
         return self._data_files(store, folder, folder, files)
 
@@ -128,9 +121,7 @@ class _Search:
                 files[path] = file
             elif descend and not _leads_back(store, path, info):
                 inside = store.retry(path, partial(store.fs.find, store.join(path, ""), detail=True))
-                files.update(
-                    self._listing(store, {p: i for p, i in inside.items() if p.rstrip("/") != path}, True)
-                )
+                files.update(self._listing(store, {p: i for p, i in inside.items() if p.rstrip("/") != path}, True))
         return files
 
     def _data_files(self, store: Store, source: str, root: str, files: dict[str, File]) -> list[Format]:
@@ -138,9 +129,7 @@ class _Search:
         unread = []
         for path in sorted(files.keys() - claimed, key=_natural_order):
             *folders, name = path[len(root) :].strip("/").split("/")
-            if WORK_FOLDER in folders or (
-                _SHARD_NAME.fullmatch(path) and source == root and _is_shard(files[path])
-            ):
+            if WORK_FOLDER in folders or (_SHARD_NAME.fullmatch(path) and source == root and _is_shard(files[path])):
                 raise DataError(
                     f"{store.name(source)} holds shards without a {MANIFEST_NAME}, so sharding did not finish. "
                     "Run the same `streampack shard` command again."
@@ -156,12 +145,7 @@ class _Search:
             listed = f", only {unread[:5]}; if they are data, set `format`" if unread else ""
             raise ConfigError(f"{store.name(source)} holds no data files{listed}")
         if unread:
-            log.warning(
-                "%s: %d files of no known format are not read: %s",
-                store.name(source),
-                len(unread),
-                unread[:5],
-            )
+            log.warning("%s: %d files of no known format are not read: %s", store.name(source), len(unread), unread[:5])
         return found
 
     def _described(self, store: Store, files: dict[str, File]) -> tuple[list[Format], set[str]]:
@@ -173,10 +157,7 @@ class _Search:
             listed = self._shards(store, folder) if name == MANIFEST_NAME else []
             if name == "state.json" and store.join(folder, "dataset_info.json") in files:
                 # Saved by `datasets`, whose folders also collect caches of the same rows.
-                paths = [
-                    store.join(folder, e["filename"])
-                    for e in json.loads(store.read_whole(path))["_data_files"]
-                ]
+                paths = [store.join(folder, e["filename"]) for e in json.loads(store.read_whole(path))["_data_files"]]
                 for absent in set(paths) - files.keys():
                     raise Missing(f"{store.name(absent)} is missing, though {name} lists it")
                 listed = [self._file(files[path]) for path in paths]
@@ -191,9 +172,7 @@ class _Search:
     def _file(self, file: File) -> Format:
         kind = self._kind(file.name)
         if kind is None:
-            raise ConfigError(
-                f"cannot tell the format of {file.name}; set `format` to one of {list(BY_EXTENSION)}"
-            )
+            raise ConfigError(f"cannot tell the format of {file.name}; set `format` to one of {list(BY_EXTENSION)}")
         return kind(file, self._reading)
 
 
@@ -211,6 +190,4 @@ def _is_shard(file: File) -> bool:
 
 def _natural_order(path: str) -> tuple[list[str | int], str]:
     """part-2 before part-10."""
-    return [
-        int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"([0-9]+)", path))
-    ], path
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(re.split(r"([0-9]+)", path))], path

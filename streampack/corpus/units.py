@@ -28,23 +28,17 @@ _SPLIT_KEY = keyed.key("split")
 class Units:
     """The units of one split of a corpus, numbered from 0."""
 
-    def __init__(
-        self, inputs: list[Format], interval: tuple[float, float], in_order: bool, reader: Reader
-    ) -> None:
+    def __init__(self, inputs: list[Format], interval: tuple[float, float], in_order: bool, reader: Reader) -> None:
         self.inputs, self.interval = inputs, interval
         sampled = set(np.linspace(0, len(inputs) - 1, _SAMPLED_FILES).astype(int).tolist())
         self.is_even = self._divide(reader)
-        samples = reader.map(
-            lambda number: inputs[number].fingerprint(reader), sorted(sampled), _SAMPLED_FILES
-        )
+        samples = reader.map(lambda number: inputs[number].fingerprint(reader), sorted(sampled), _SAMPLED_FILES)
         self.fingerprint = keyed.digest([item.fingerprint(None) for item in inputs], samples)
 
         self._firsts = offsets_of(np.array([item.num_parts for item in inputs]))
         self._total = int(self._firsts[-1])
         total_bytes = sum(item.text_bytes for item in inputs)
-        sizes = (
-            None if self.is_even else np.maximum(1, np.concatenate([item.part_bytes() for item in inputs]))
-        )
+        sizes = None if self.is_even else np.maximum(1, np.concatenate([item.part_bytes() for item in inputs]))
         self._is_laid_out = interval != (0, 1) and total_bytes > _SMALL_BYTES
         self._positions: range | list[int] = range(self._total)
         if self._is_laid_out:
@@ -80,9 +74,7 @@ class Units:
         else:
             edges = np.cumsum([0, *sizes[[self._unit(position) for position in range(self._total)]]])
             self._edges = edges / edges[-1]
-            self._positions = range(
-                self._edges.searchsorted(low, "right") - 1, self._edges.searchsorted(high)
-            )
+            self._positions = range(self._edges.searchsorted(low, "right") - 1, self._edges.searchsorted(high))
         if in_order:
             self._positions = sorted(self._positions, key=self._unit)
         if self._edges is None:
@@ -105,11 +97,7 @@ class Units:
             for number in (numbers[0], numbers[-1])
         )
         part = copy(self)
-        part.inputs, part._firsts, part.sizes = (
-            self.inputs[first - 1 : last],
-            self._firsts[first - 1 : last],
-            None,
-        )
+        part.inputs, part._firsts, part.sizes = (self.inputs[first - 1 : last], self._firsts[first - 1 : last], None)
         return part
 
     def share(self, number: int, indices: np.ndarray) -> np.ndarray | None:

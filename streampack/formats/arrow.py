@@ -49,9 +49,7 @@ class _Columnar(FileFormat):
             return [_record(batch.slice(row, 1)) for row in range(batch.num_rows)]
         if is_text and batch.schema.names == [wanted.text_field]:
             return Texts(
-                column.view(
-                    arrow.binary() if column.type == arrow.string() else arrow.large_binary()
-                ).to_pylist()
+                column.view(arrow.binary() if column.type == arrow.string() else arrow.large_binary()).to_pylist()
             )
         columns = [_values(arrow, column) for column in batch.columns]
         return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
@@ -109,11 +107,7 @@ class Parquet(_Columnar):
         return self._part_bytes if self._first_groups else super().part_bytes()
 
     def _groups(self, part: int, metadata: Any) -> range:
-        return (
-            range(*self._first_groups[part : part + 2])
-            if self._first_groups
-            else range(metadata.num_row_groups)
-        )
+        return range(*self._first_groups[part : part + 2]) if self._first_groups else range(metadata.num_row_groups)
 
     def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         metadata = self._metadata(reader)
@@ -123,15 +117,9 @@ class Parquet(_Columnar):
             for number in self._groups(part, metadata):
                 group = metadata.row_group(number)
                 rows = int(
-                    np.clip(
-                        2 * CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size),
-                        1,
-                        _MOST_PARQUET_ROWS,
-                    )
+                    np.clip(2 * CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size), 1, _MOST_PARQUET_ROWS)
                 )
-                chunks = self.chunks(
-                    file.iter_batches(rows, [number], columns, use_threads=False), rows, wanted
-                )
+                chunks = self.chunks(file.iter_batches(rows, [number], columns, use_threads=False), rows, wanted)
                 if group.total_byte_size > _SMALL_GROUP_BYTES:
                     yield from chunks
                     continue
@@ -142,9 +130,7 @@ class Parquet(_Columnar):
 
     def locate(self, part: int, index: int, reader: Reader) -> str:
         metadata = self._metadata(reader)
-        before = sum(
-            metadata.row_group(number).num_rows for number in range(self._groups(part, metadata).start)
-        )
+        before = sum(metadata.row_group(number).num_rows for number in range(self._groups(part, metadata).start))
         return f"row {before + index + 1:,}"
 
 

@@ -106,14 +106,7 @@ class FileFormat(Format):
 
     @contextmanager
     def reporting_damage(self, *errors: type[Exception]) -> Iterator[None]:
-        damage: tuple[type[Exception], ...] = (
-            EOFError,
-            OSError,
-            zlib.error,
-            lzma.LZMAError,
-            zstd.ZstdError,
-            *errors,
-        )
+        damage: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, *errors)
         try:
             yield
         except damage as error:

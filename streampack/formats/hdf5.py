@@ -21,22 +21,15 @@ class Hdf5(FileFormat):
 
     def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         h5py = import_extra("h5py", "hdf5")
-        with (
-            self.reporting_damage(KeyError),
-            h5py.File(ByteStream(reader, self.file), rdcc_nbytes=8 << 20) as file,
-        ):
+        with self.reporting_damage(KeyError), h5py.File(ByteStream(reader, self.file), rdcc_nbytes=8 << 20) as file:
             # Links and external storage would read files that the user never named.
             names = [name for name in file if isinstance(file.get(name, getlink=True), h5py.HardLink)]
             arrays = {name: file[name] for name in names if isinstance(file[name], h5py.Dataset)}
-            arrays = {
-                name: array for name, array in arrays.items() if not (array.external or array.is_virtual)
-            }
+            arrays = {name: array for name, array in arrays.items() if not (array.external or array.is_virtual)}
             ids = arrays.get("input_ids")
             if ids is None or not ids.shape:
                 raise DataError(f"{self.name} has no `input_ids` array, only {list(arrays)}")
-            columns = {
-                _FIELDS.get(name, name): a for name, a in arrays.items() if a.shape[:1] == ids.shape[:1]
-            }
+            columns = {_FIELDS.get(name, name): a for name, a in arrays.items() if a.shape[:1] == ids.shape[:1]}
             rows = max(1, CHUNK_BYTES // (4 * (ids.shape[1] if ids.ndim > 1 else 512)))
             for start in range(0, len(ids), rows):
                 values = [array[start : start + rows] for array in columns.values()]

@@ -36,9 +36,7 @@ def parse_record(line: bytes) -> Record | BadRecord | None:
 
 
 def _as_record(value: object) -> Record | BadRecord:
-    return (
-        value if isinstance(value, dict) else BadRecord(f"it is a JSON {type(value).__name__}, not an object")
-    )
+    return value if isinstance(value, dict) else BadRecord(f"it is a JSON {type(value).__name__}, not an object")
 
 
 class JsonLines(LineFormat):
@@ -82,11 +80,7 @@ class Json(JsonLines):
             if not text.is_done():
                 raise ValueError("there is more after the array's end")
         except (ValueError, RecursionError) as error:
-            remedy = (
-                "Set `encoding` to the file's own"
-                if isinstance(error, UnicodeError)
-                else "Restore or mend it"
-            )
+            remedy = "Set `encoding` to the file's own" if isinstance(error, UnicodeError) else "Restore or mend it"
             raise DataError(f"{self.name}, record {number:,}: not valid JSON ({error}). {remedy}.") from None
 
     def locate(self, part: int, index: int, reader: Reader) -> str:

@@ -27,9 +27,7 @@ class _Indexed(Format):
         self.num_parts = int(np.clip(round(text_bytes / CHUNK_BYTES), 1, num_records))
 
     def span(self, part: int) -> range:
-        return range(
-            self.num_records * part // self.num_parts, self.num_records * (part + 1) // self.num_parts
-        )
+        return range(self.num_records * part // self.num_parts, self.num_records * (part + 1) // self.num_parts)
 
     def locate(self, part: int, index: int, reader: Reader) -> str:
         return f"index {self.span(part)[index]}"

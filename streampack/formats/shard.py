@@ -36,9 +36,7 @@ class Shard(Format):
         table = reader.remember(self, lambda: self.seek_table(reader.read(file, start, file.size, identity)))
         return table, reader.read(file, *table.span(part), identity)
 
-    def _read(
-        self, part: int, fetch: Callable[[], tuple[SeekTable, bytes]], wanted: Wanted
-    ) -> Iterator[Chunk]:
+    def _read(self, part: int, fetch: Callable[[], tuple[SeekTable, bytes]], wanted: Wanted) -> Iterator[Chunk]:
         table, frame = fetch()
         block = table.open_frame(part, frame)
         texts = blocks.unpack_texts(block)
@@ -55,9 +53,7 @@ class Shard(Format):
         table, frame = self._fetch(part, reader)
         block = table.open_frame(part, frame)
         identifier = msgspec.json.decode(blocks.unpack_fields(block)[index]).get("id")
-        return f"sample {blocks.sample_key(block, index)}" + (
-            "" if identifier is None else f" (id {identifier})"
-        )
+        return f"sample {blocks.sample_key(block, index)}" + ("" if identifier is None else f" (id {identifier})")
 
     def fingerprint(self, reader: Reader | None) -> object:
         return self.entry.sha256

@@ -31,30 +31,21 @@ class Table(TextFormat):
         lines = chain.from_iterable(io.StringIO(text, newline="") for text in texts)
         return chunked(self._records(lines, wanted))
 
-    def _records(
-        self, lines: Iterator[str], wanted: Wanted
-    ) -> Iterator[tuple[Record | BadRecord | None, int]]:
+    def _records(self, lines: Iterator[str], wanted: Wanted) -> Iterator[tuple[Record | BadRecord | None, int]]:
         head = list(islice(lines, _MOST_TITLE_ROWS))
         if not any(line.strip() for line in head):
             return
-        titles, separator, names = self._header(
-            head, wanted.fields or (self.reading.text_field, *OTHER_CONTENT)
-        )
+        titles, separator, names = self._header(head, wanted.fields or (self.reading.text_field, *OTHER_CONTENT))
         num_rows = titles + 1
         yield from [(None, 0)] * num_rows
         try:
-            rest, is_spaced = (
-                chain(head[num_rows:], lines),
-                head[titles].count(separator + " ") == len(names) - 1 > 0,
-            )
+            rest, is_spaced = (chain(head[num_rows:], lines), head[titles].count(separator + " ") == len(names) - 1 > 0)
             rows = csv.reader(rest, delimiter=separator, strict=True, skipinitialspace=is_spaced)
             for cells in _tab_rows(rest, len(names)) if separator == "\t" else rows:
                 num_rows += 1
                 yield self._record(names, cells), sum(map(len, cells))
         except csv.Error as error:
-            message = (
-                f"{self.name}, row {num_rows + 1:,}: {error}. The file is cut, or a quote is not closed."
-            )
+            message = f"{self.name}, row {num_rows + 1:,}: {error}. The file is cut, or a quote is not closed."
             raise DataError(message) from None
 
     def _header(self, head: list[str], fields: tuple[str, ...]) -> tuple[int, str, list[str]]:
@@ -64,10 +55,7 @@ class Table(TextFormat):
             (
                 number,
                 separator,
-                [
-                    name.strip()
-                    for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-                ],
+                [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])],
             )
             for number, line in enumerate(head)
             for separator in separators
@@ -90,9 +78,7 @@ class Table(TextFormat):
         if any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells):
             return BadRecord("it is not valid UTF-8; set `encoding` to the file's own, such as cp1252")
         if any(cells[len(names) :]) or len(cells) < len(names) - names.count(""):
-            return BadRecord(
-                f"it has {len(cells)} cells under {len(names)} columns; check its quotes and separators"
-            )
+            return BadRecord(f"it has {len(cells)} cells under {len(names)} columns; check its quotes and separators")
         cells = [cell.replace("\r\n", "\n").replace("\r", "\n") if "\r" in cell else cell for cell in cells]
         return dict(zip(names, cells, strict=False))
 
@@ -110,9 +96,7 @@ def _tab_rows(lines: Iterator[str], num_columns: int) -> Iterator[list[str]]:
         cells = line.rstrip("\r\n").split("\t")
         if is_quoted and '"' in line and len(cells) == num_columns:
             is_open = _OPEN_CELL.fullmatch(cells[-1])
-            is_quoted = all(
-                '"' not in c or _CLOSED_CELL.fullmatch(c) for c in cells[: -1 if is_open else None]
-            )
+            is_quoted = all('"' not in c or _CLOSED_CELL.fullmatch(c) for c in cells[: -1 if is_open else None])
             if is_quoted and is_open:
                 ahead.append(following := next(lines, ""))
                 is_quoted = '"' in following or num_columns == 1 or following.count("\t") != num_columns - 1

@@ -57,10 +57,7 @@ class Tar(SequentialFormat):
                 overrides.update(_PAX_FIELD.findall(data))
             elif kind != b"K":
                 folder = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
-                name = (
-                    overrides.pop(b"path", None)
-                    or folder + b"/" * bool(folder) + header[:100].partition(b"\0")[0]
-                )
+                name = overrides.pop(b"path", None) or folder + b"/" * bool(folder) + header[:100].partition(b"\0")[0]
                 if kind in _FILE_TYPES:
                     yield {"fname": name.decode(errors="replace"), "data": data, "__url__": ""}
 
@@ -72,10 +69,7 @@ class Tar(SequentialFormat):
             for name, data in members.items():
                 stem, _, extension = name.rpartition(".")
                 if stem and extension in DECOMPRESSORS:
-                    name, data = (
-                        stem,
-                        DECOMPRESSORS[extension](io.BytesIO(data)).read(records.MAX_DOCUMENT_BYTES + 1),
-                    )
+                    name, data = (stem, DECOMPRESSORS[extension](io.BytesIO(data)).read(records.MAX_DOCUMENT_BYTES + 1))
                 if len(data) > records.MAX_DOCUMENT_BYTES:
                     raise records.too_large(self.name)
                 size += len(data)

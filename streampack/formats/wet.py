@@ -44,9 +44,7 @@ class Wet(SequentialFormat):
 
 
 def _record(headers: dict[bytes, bytes], body: bytes) -> Record | BadRecord:
-    fields = {
-        field: headers[name].decode(errors="replace") for name, field in _FIELDS.items() if name in headers
-    }
+    fields = {field: headers[name].decode(errors="replace") for name, field in _FIELDS.items() if name in headers}
     try:
         return {**fields, "text": records.decoded(body, "utf-8")}
     except BadRecord as error:

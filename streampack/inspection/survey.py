@@ -68,9 +68,7 @@ def exact(lanes: Lanes, workers: int) -> Survey:
             counted += lane_counts
             total.counts.update(found.counts)
             total.lengths.update(found.lengths)
-            progress.update(
-                lanes.source.units.text_bytes * (lanes.epochs or 1) * len(lane_counts) // num_lanes
-            )
+            progress.update(lanes.source.units.text_bytes * (lanes.epochs or 1) * len(lane_counts) // num_lanes)
     count.save(lanes, counted)
     return total
 

@@ -37,9 +37,7 @@ class Segment:
 
 @dataclass
 class _NumberedLanes(Lanes):
-    firsts: list[int] = field(
-        default_factory=lambda: [1]
-    )  # each document's first number, and the next free one
+    firsts: list[int] = field(default_factory=lambda: [1])  # each document's first number, and the next free one
     origins: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -62,9 +60,7 @@ def trace(schedule: Schedule, slots: list[int] | None = None) -> list[Segment]:
     schedule.lanes = list(numbered)
     setup, step = schedule.setup, schedule.start.step
     rows = [
-        found
-        for d in first_step(schedule)
-        for found in zip(d.slots.tolist(), d.sources.tolist(), d.rows, strict=True)
+        found for d in first_step(schedule) for found in zip(d.slots.tolist(), d.sources.tolist(), d.rows, strict=True)
     ]
     with setup.reader() as reader:
         for slot, source, row in rows:

@@ -41,9 +41,7 @@ def start_run(dataset: PackedDataset, accumulation: int, saved: dict[str, Any] |
     if saved:
         dataset.load_state_dict(saved["data"])
         if saved["rows_per_update"] % dataset.global_batch_size:
-            raise StateError(
-                f"this trainer must resume with its {saved['rows_per_update']} rows in each update"
-            )
+            raise StateError(f"this trainer must resume with its {saved['rows_per_update']} rows in each update")
         return int(saved["rows_per_update"]) // _rows_per_batch(dataset)
     if accumulation > 1 and accumulation % dataset.batches_per_step:
         raise ConfigError(

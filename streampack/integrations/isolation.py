@@ -23,9 +23,7 @@ def check_isolation(model: Any, batch: Batch) -> bool:
         raise ConfigError("no row of this batch has two segments, so it can show no leak: try another batch")
     ids = inputs_and_labels(batch)[0]
     name = "input_ids" if "input_ids" in batch else "inputs"
-    inputs = {
-        key: value for key, value in batch.items() if key not in ("labels", "targets", "num_items_in_batch")
-    }
+    inputs = {key: value for key, value in batch.items() if key not in ("labels", "targets", "num_items_in_batch")}
 
     def outputs(given: torch.Tensor) -> torch.Tensor:
         found = model(**{**inputs, name: given})

@@ -35,9 +35,7 @@ class DataModule(lightning.LightningDataModule):
             else:
                 settings = read_yaml(source, {"split": split})
                 mix = settings["source"].values() if isinstance(settings.get("source"), dict) else ()
-                has_data = settings["split"] != "validation" or any(
-                    own.get("holdout") for own in (settings, *mix)
-                )
+                has_data = settings["split"] != "validation" or any(own.get("holdout") for own in (settings, *mix))
                 self.datasets[split] = PackedDataset.from_config(source, split=split) if has_data else None
         return self.datasets[split]
 

@@ -27,20 +27,12 @@ class Trainer(transformers.Trainer):
         dataset, saved = self.train_dataset, None
         if not isinstance(dataset, PackedDataset):
             raise ConfigError("this Trainer's `train_dataset` must be a PackedDataset")
-        folder = (
-            get_last_checkpoint(self.args.output_dir)
-            if resume_from_checkpoint is True
-            else resume_from_checkpoint
-        )
+        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
         if folder:
             if not Path(folder, STATE_NAME).exists():
-                raise StateError(
-                    f"{folder} has no {STATE_NAME}, so the data cannot resume. Use another checkpoint."
-                )
+                raise StateError(f"{folder} has no {STATE_NAME}, so the data cannot resume. Use another checkpoint.")
             saved = json.loads(Path(folder, STATE_NAME).read_bytes())
-        self.args.gradient_accumulation_steps = start_run(
-            dataset, self.args.gradient_accumulation_steps, saved
-        )
+        self.args.gradient_accumulation_steps = start_run(dataset, self.args.gradient_accumulation_steps, saved)
         self.args.per_device_train_batch_size = dataset.current_schedule().setup.config.batch_size
         return super().train(resume_from_checkpoint, *args, **options)
 
@@ -48,16 +40,11 @@ class Trainer(transformers.Trainer):
         args, world_size = self.args, dataset.current_schedule().setup.world_size
         if (
             world_size == 1
-            and self.get_total_train_batch_size(args)
-            > self._train_batch_size * args.gradient_accumulation_steps
+            and self.get_total_train_batch_size(args) > self._train_batch_size * args.gradient_accumulation_steps
         ):
-            raise ConfigError(
-                "the dataset was made for one rank, so every rank would train on the same batches"
-            )
+            raise ConfigError("the dataset was made for one rank, so every rank would train on the same batches")
         if args.n_gpu > 1:
-            raise ConfigError(
-                "DataParallel cannot split a packed batch: launch one process for each GPU with torchrun"
-            )
+            raise ConfigError("DataParallel cannot split a packed batch: launch one process for each GPU with torchrun")
         return EpochLoader(dataset.loader(args.dataloader_num_workers, pin_memory=args.dataloader_pin_memory))
 
     def get_train_dataloader(self) -> Any:
@@ -68,9 +55,7 @@ class Trainer(transformers.Trainer):
 
     def _get_dataloader(self, dataset: Any, *args: Any, **options: Any) -> Any:
         is_packed = isinstance(dataset, PackedDataset)
-        return (
-            self._packed_loader(dataset) if is_packed else super()._get_dataloader(dataset, *args, **options)
-        )
+        return self._packed_loader(dataset) if is_packed else super()._get_dataloader(dataset, *args, **options)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         saved = save_run(self.train_dataset, self.args.gradient_accumulation_steps)

@@ -23,18 +23,7 @@ from streampack.records import BadRecord
 from streampack.stream.lane import Lane, Place, Slice
 from streampack.tokens import SEGMENT
 
-_SETTINGS = (
-    "tokenizer",
-    "seq_len",
-    "batch_size",
-    "packing",
-    "objective",
-    "bos",
-    "eos",
-    "pad",
-    "text_field",
-    "seed",
-)
+_SETTINGS = ("tokenizer", "seq_len", "batch_size", "packing", "objective", "bos", "eos", "pad", "text_field", "seed")
 
 
 class Pack:
@@ -45,14 +34,8 @@ class Pack:
             raise ConfigError(f"Pack takes no `{name}`; its settings are {', '.join(_SETTINGS)}")
         config = make_config({"source": "", **settings})
         if getattr(config.packing, "contiguous", False):
-            raise ConfigError(
-                "Pack reads one stream, so its rows cannot be `contiguous`: use a PackedDataset"
-            )
-        self._recipe, self._size, self._text_field = (
-            Recipe.from_config(config),
-            config.batch_size,
-            config.text_field,
-        )
+            raise ConfigError("Pack reads one stream, so its rows cannot be `contiguous`: use a PackedDataset")
+        self._recipe, self._size, self._text_field = (Recipe.from_config(config), config.batch_size, config.text_field)
         self._key = keyed.key(config.seed, ranks.find_position(config)[0])
 
     def __call__(self, samples: Iterable[Any]) -> Iterator[Batch]:
@@ -70,10 +53,7 @@ class Pack:
             rows[:num_rows] = packing.rows(ticks, num_rows, frame, start == 0)
             # With the ids in the key, a later pass in another order gets other masks.
             key = keyed.key(self._key, worker and worker.id, step, int(rows.sum()))
-            keys, sources = (
-                partial(keyed.hashes, key, np.arange(size)),
-                -(np.arange(size) >= num_rows).astype(int),
-            )
+            keys, sources = (partial(keyed.hashes, key, np.arange(size)), -(np.arange(size) >= num_rows).astype(int))
             yield from build_batches(recipe, rows, keys, [step], [LONE_SOURCE, None], sources)
 
     def _slices(self, samples: Iterable[Any]) -> Iterator[Slice]:
@@ -81,9 +61,7 @@ class Pack:
         for documents in self._groups(samples):
             tokens, _ = recipe.tokenize(documents, counts)
             try:
-                packed = recipe.packing.pack(
-                    tokens, recipe.frame, Setting(counts, tick, self._size, self._key)
-                )
+                packed = recipe.packing.pack(tokens, recipe.frame, Setting(counts, tick, self._size, self._key))
             except TooLong as error:
                 raise DataError(
                     f"a sample has {error.args[1]:,} tokens, and a row has room for {recipe.frame.room:,}"

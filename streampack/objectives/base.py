@@ -54,9 +54,7 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
             return records.as_ids(record, text_field, tokenizer.size)
         return records.as_utf8(value, text_field)
 
-    def encode(
-        self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]
-    ) -> Tokens:
+    def encode(self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]) -> Tokens:
         if Ids not in set(map(type, documents)):
             return tokenizer.encode(documents)
         encoded = iter(tokenizer.encode([text for text in documents if not isinstance(text, Ids)]).split())

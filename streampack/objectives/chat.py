@@ -26,13 +26,7 @@ from streampack.records import MISSING, BadRecord, Record
 from streampack.tokenize import Tokenizer
 from streampack.tokens import CONTEXT, ID_MASK, SPECIAL, Tokens, offsets_of, ranges
 
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-}
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 
 _decode_runs = msgspec.msgpack.Decoder(list[Run]).decode
 
@@ -64,9 +58,7 @@ class Chat(Causal, tag="chat", frozen=True):
 
     def _try_template(self, tokenizer: Tokenizer, frame: Frame) -> None:
         """On a plain conversation, so that one that can never work is refused at construction."""
-        messages = [
-            {"role": role, "content": f"Turn {n}."} for n, role in enumerate(("user", "assistant") * 2)
-        ]
+        messages = [{"role": role, "content": f"Turn {n}."} for n, role in enumerate(("user", "assistant") * 2)]
         try:
             document = self.document({"messages": messages}, "messages", tokenizer)
         except BadRecord as error:
@@ -74,13 +66,8 @@ class Chat(Causal, tag="chat", frozen=True):
                 f"{error}. Give the objective a `template` that writes each message once, as it is."
             ) from None
         expected = tokenizer.encode_with_controls(self._template(tokenizer).render(messages))
-        if expected not in (
-            None,
-            (self.encode([document], tokenizer, frame, Counter()).ids & ID_MASK).tolist(),
-        ):
-            raise ConfigError(
-                "this tokenizer reads text differently beside special tokens, so `chat` cannot use it"
-            )
+        if expected not in (None, (self.encode([document], tokenizer, frame, Counter()).ids & ID_MASK).tolist()):
+            raise ConfigError("this tokenizer reads text differently beside special tokens, so `chat` cannot use it")
 
     def _template(self, tokenizer: Tokenizer) -> ChatTemplate:
         source = self.template or tokenizer.chat_template
@@ -104,13 +91,9 @@ class Chat(Causal, tag="chat", frozen=True):
 
     def _messages(self, record: Record, text_field: str) -> list[Message]:
         names = _conversation_fields(text_field)
-        given = next(
-            (found for name in names if (found := records.lookup(record, name)) not in (MISSING, None)), None
-        )
+        given = next((found for name in names if (found := records.lookup(record, name)) not in (MISSING, None)), None)
         if given is None:
-            prompt, completion = (
-                records.lookup(record, name) for name in (self.prompt_field, self.completion_field)
-            )
+            prompt, completion = (records.lookup(record, name) for name in (self.prompt_field, self.completion_field))
             if MISSING in (prompt, completion):
                 raise BadRecord(
                     f"it has no `{names[0]}`, nor `{self.prompt_field}` and `{self.completion_field}`, only "
@@ -124,9 +107,7 @@ class Chat(Causal, tag="chat", frozen=True):
             raise BadRecord(f"its conversation is a {type(given).__name__}, not a list of messages")
         return [_message(item) for item in given]
 
-    def encode(
-        self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]
-    ) -> Tokens:
+    def encode(self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]) -> Tokens:
         conversations = [_decode_runs(document) for document in documents]
         runs = [run for conversation in conversations for run in conversation]
         firsts = offsets_of(np.array([len(conversation) for conversation in conversations]))
@@ -155,9 +136,7 @@ def _conversation_fields(text_field: str) -> tuple[str, ...]:
 def _common_lengths(heads: Tokens, wholes: Tokens) -> np.ndarray:
     """A token that straddles the edge, such as a space joined to the answer's first word, comes after it."""
     lengths = np.minimum(heads.lengths, wholes.lengths)
-    differs = (
-        heads.ids[ranges(heads.offsets[:-1], lengths)] != wholes.ids[ranges(wholes.offsets[:-1], lengths)]
-    )
+    differs = heads.ids[ranges(heads.offsets[:-1], lengths)] != wholes.ids[ranges(wholes.offsets[:-1], lengths)]
     np.minimum.at(lengths, np.repeat(np.arange(len(lengths)), lengths)[differs], ranges(0, lengths)[differs])
     return lengths
 
@@ -183,7 +162,4 @@ def _message(item: Any) -> Message:
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     ):
         content = "".join(part["text"] for part in content)
-    return {
-        "role": _ROLES.get(role.lower(), role.lower()),
-        "content": records.as_utf8(content, "content").decode(),
-    }
+    return {"role": _ROLES.get(role.lower(), role.lower()), "content": records.as_utf8(content, "content").decode()}

@@ -26,9 +26,7 @@ class Classify(Objective, tag="classify", frozen=True):
     reads_text_only: ClassVar[bool] = False
     label_field: str = "label"
     pair_field: str | None = None
-    labels: tuple[str | int | bool, ...] | None = (
-        None  # the classes in order, if labels are not their numbers
-    )
+    labels: tuple[str | int | bool, ...] | None = None  # the classes in order, if labels are not their numbers
     regression: bool = False
 
     @property
@@ -40,9 +38,7 @@ class Classify(Objective, tag="classify", frozen=True):
 
     def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
         if not isinstance(packing, OnePerRow) or packing.overflow == "split":
-            raise ConfigError(
-                '`classify` has one label a row: use packing "none", with no `overflow` of "split"'
-            )
+            raise ConfigError('`classify` has one label a row: use packing "none", with no `overflow` of "split"')
         if self.labels and self.regression:
             raise ConfigError("objective: `labels` names classes and `regression` has none; leave one out")
         if self.pair_field and frame.room - len(self._between(frame, tokenizer)) < 2:
@@ -76,25 +72,19 @@ class Classify(Objective, tag="classify", frozen=True):
                 return struct.pack("<i", int(number))
         except (ValueError, OverflowError, struct.error):
             pass
-        raise BadRecord(
-            f"the label {value!r} is no class number; name the classes in `labels`, or set `regression`"
-        )
+        raise BadRecord(f"the label {value!r} is no class number; name the classes in `labels`, or set `regression`")
 
     def _between(self, frame: Frame, tokenizer: Tokenizer) -> np.ndarray:
         count = 0 if frame.eos is None else len(tokenizer.template.between) or 1
         return np.full(count, (frame.eos or 0) | SPECIAL, np.uint32)
 
-    def encode(
-        self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]
-    ) -> Tokens:
+    def encode(self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]) -> Tokens:
         heads = [_HEAD.unpack_from(document) for document in documents]
         cuts = [_HEAD.size + length for _, length in heads]
         tokens = tokenizer.encode([d[_HEAD.size : cut] for d, cut in zip(documents, cuts, strict=True)])
         if self.pair_field:
             seconds = tokenizer.encode([d[cut:] for d, cut in zip(documents, cuts, strict=True)])
-            tokens = self._pairs(
-                tokens, Tokens(seconds.ids | SECOND, seconds.offsets), tokenizer, frame, counts
-            )
+            tokens = self._pairs(tokens, Tokens(seconds.ids | SECOND, seconds.offsets), tokenizer, frame, counts)
         tokens.labels = np.frombuffer(b"".join(label for label, _ in heads), np.uint32)
         return tokens
 

@@ -38,9 +38,7 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         if self.mask_share + self.random_share > 1 + 1e-9:
             raise ConfigError("objective: `mask_share` and `random_share` add up to more than 1; lower one")
         if isinstance(packing, Window):
-            raise ConfigError(
-                "`window` scores each target once, which only `causal` can: use `concat` with `mlm`"
-            )
+            raise ConfigError("`window` scores each target once, which only `causal` can: use `concat` with `mlm`")
         self._mask_id(tokenizer)
         return replace(frame, style="segment" if self.isolate else "row")
 
@@ -86,9 +84,7 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         window = tokenizer.local_attention if self.local_attention is None else self.local_attention
         return {"full_attention": None, "sliding_attention": window // 2} if window else {}
 
-    def _select(
-        self, bits: np.ndarray, rows: np.ndarray, ids: np.ndarray, words: "_Vocabulary"
-    ) -> np.ndarray:
+    def _select(self, bits: np.ndarray, rows: np.ndarray, ids: np.ndarray, words: "_Vocabulary") -> np.ndarray:
         if self.unit == "token":
             return bits < _threshold(self.probability)
         columns = np.arange(rows.shape[1], dtype=np.int32)

@@ -18,9 +18,7 @@ Run = tuple[int | str, int | None]
 
 _MARKER = re.compile("\ue000([0-9]+)\ue001")
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
-_TODAY = date(
-    2024, 7, 26
-)  # a stream must not change with the calendar; Llama 3's template falls back to this day
+_TODAY = date(2024, 7, 26)  # a stream must not change with the calendar; Llama 3's template falls back to this day
 
 
 class Unmaskable(Exception):
@@ -41,9 +39,7 @@ class ChatTemplate:
         )
         environment.globals.update(known, raise_exception=_refuse, strftime_now=_TODAY.strftime)
         # Generation marks are not needed, but the white space around them must stay as it is.
-        source = _GENERATION_TAG.sub(
-            lambda tag: f"{{%{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}%}}", source
-        )
+        source = _GENERATION_TAG.sub(lambda tag: f"{{%{tag[1]} {'endif' if tag[2] else 'if true'} {tag[3]}%}}", source)
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateError as error:
@@ -54,9 +50,7 @@ class ChatTemplate:
 
     def render(self, messages: list[Message]) -> str:
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=False, tools=None, documents=None
-            )
+            return self._template.render(messages=messages, add_generation_prompt=False, tools=None, documents=None)
         except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
             raise Unmaskable(f"the chat template refuses the conversation: {error}") from None
 
@@ -71,9 +65,7 @@ class ChatTemplate:
         between, order = self._skeleton(tuple(message["role"] for message in messages))
         if any(order.count(number) != 1 for number in scored or ()):
             raise Unmaskable("the chat template leaves out or repeats an assistant's turn")
-        contents = _contents(
-            self.render(messages), between, [messages[number]["content"] for number in order]
-        )
+        contents = _contents(self.render(messages), between, [messages[number]["content"] for number in order])
         runs: list[Run] = []
         text, start = "", None  # of the run that is being written
         is_open = False  # a scored turn has not met its end-of-turn token yet
@@ -110,14 +102,7 @@ def _contents(rendered: str, between: list[str], contents: list[str]) -> list[st
     paths: dict[int, list[str]] = {len(between[0]): []} if rendered.startswith(between[0]) else {}
     for content, following in zip(contents, between[1:], strict=True):
         forms = dict.fromkeys(
-            (
-                content,
-                content.strip(),
-                content.lstrip(),
-                content.rstrip(),
-                content.strip("\n"),
-                content.lstrip("\n"),
-            )
+            (content, content.strip(), content.lstrip(), content.rstrip(), content.strip("\n"), content.lstrip("\n"))
         )
         paths = {
             at + len(form) + len(following): [*found, form]
@@ -126,7 +111,5 @@ def _contents(rendered: str, between: list[str], contents: list[str]) -> list[st
             if rendered.startswith(form, at) and rendered.startswith(following, at + len(form))
         }
     if len(rendered) not in paths:
-        raise Unmaskable(
-            "the chat template rewrites a message, or depends on its content, so it cannot be masked"
-        )
+        raise Unmaskable("the chat template rewrites a message, or depends on its content, so it cannot be masked")
     return paths[len(rendered)]

@@ -6,16 +6,6 @@ from streampack.packing.concat import Concat, Window
 from streampack.packing.sentences import Sentences
 from streampack.packing.whole import Greedy, OnePerRow
 
-__all__ = [
-    "AnyPacking",
-    "BestFit",
-    "Concat",
-    "Frame",
-    "Greedy",
-    "OnePerRow",
-    "Packing",
-    "Sentences",
-    "Window",
-]
+__all__ = ["AnyPacking", "BestFit", "Concat", "Frame", "Greedy", "OnePerRow", "Packing", "Sentences", "Window"]
 
 AnyPacking = Concat | BestFit | Greedy | Sentences | Window | OnePerRow

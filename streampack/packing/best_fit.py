@@ -22,9 +22,7 @@ class BestFit(WholeDocuments, tag="best_fit", frozen=True):
     def slice_bytes(self, frame: Frame) -> int:
         return int(np.clip(_ROWS_PER_SLICE * frame.seq_len * BYTES_PER_TOKEN, 512 << 10, _MOST_SLICE_BYTES))
 
-    def arrange(
-        self, pieces: Pieces, extra: int, capacity: int, setting: Setting
-    ) -> tuple[Pieces, np.ndarray]:
+    def arrange(self, pieces: Pieces, extra: int, capacity: int, setting: Setting) -> tuple[Pieces, np.ndarray]:
         by_size = np.argsort(pieces.lengths, kind="stable")
         rows = _assign(pieces.lengths[by_size] + extra, capacity, self.max_docs or capacity)
         # Rows come out from the longest pieces to the shortest, which is no order to train in.

@@ -79,7 +79,5 @@ class Window(_Stream, tag="window", frozen=True):
         rows = super().rows(ticks, num_rows, frame, starts_lane).copy()
         later = rows[int(starts_lane) :]
         later[:, : self.lookahead(frame)] |= CONTEXT
-        later[:, : frame.seq_len - self.stride] &= ~rows.dtype.type(
-            DOCUMENT
-        )  # counted once, in the row before
+        later[:, : frame.seq_len - self.stride] &= ~rows.dtype.type(DOCUMENT)  # counted once, in the row before
         return rows

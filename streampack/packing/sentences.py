@@ -29,16 +29,12 @@ class Sentences(Packing, tag="sentences", frozen=True):
 
     def adapt(self, frame: Frame) -> Frame:
         if frame.style == "segment":
-            raise ConfigError(
-                "`sentences` frames rows, and mlm's `isolate` frames documents: use `greedy` with it"
-            )
+            raise ConfigError("`sentences` frames rows, and mlm's `isolate` frames documents: use `greedy` with it")
         return replace(frame, style="row")
 
     def tokenize(self, documents: list[bytes], encode: Callable[[list[bytes]], Tokens]) -> Tokens:
         if Ids in map(type, documents):
-            raise ConfigError(
-                "`sentences` needs text, and this corpus is already tokenized: use another packing"
-            )
+            raise ConfigError("`sentences` needs text, and this corpus is already tokenized: use another packing")
         text = b"".join([*documents, bytes(_MARGIN)])
         starts = offsets_of(lengths_of(documents))
         cuts = _cuts(text, starts, self.unit)
@@ -79,9 +75,7 @@ def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
         line_ends[at] = start + len(text[start : line_ends[at]].rstrip())
     found = [document_starts, line_ends]
     if unit == "sentence":
-        may_end = np.flatnonzero(
-            (data == ord(".")) | (data == ord("!")) | (data == ord("?")) | (data >= 0xD8)
-        )
+        may_end = np.flatnonzero((data == ord(".")) | (data == ord("!")) | (data == ord("?")) | (data >= 0xD8))
         for ends, needs_space in ((_ENDS_BEFORE_SPACE, True), (_ENDS, False)):
             sizes = _sizes_of(ends, words[may_end])
             stops = (may_end + sizes)[sizes > 0]

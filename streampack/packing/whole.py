@@ -9,17 +9,7 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 
 from streampack import keyed
-from streampack.packing.base import (
-    Frame,
-    Overflow,
-    Packed,
-    Packing,
-    Positive,
-    Setting,
-    TooLong,
-    framed,
-    start_padding,
-)
+from streampack.packing.base import Frame, Overflow, Packed, Packing, Positive, Setting, TooLong, framed, start_padding
 from streampack.tokens import CONTEXT, DOCUMENT, SEGMENT, Tokens, gather, offsets_of, ranges
 
 BYTES_PER_TOKEN = 4.5  # of English, to size slices before anything is tokenized
@@ -71,9 +61,7 @@ def lay_out(tokens: Tokens, pieces: Pieces, row_offsets: np.ndarray, frame: Fram
         has_bos = np.full(len(pieces.starts), frame.style == "segment")
         has_bos[row_offsets[:-1]] = True
         laid = framed(laid, frame.bos, frame.eos, has_bos)
-    laid.ids[laid.offsets[:-1]] |= np.where(pieces.is_first, DOCUMENT | SEGMENT, SEGMENT).astype(
-        laid.ids.dtype
-    )
+    laid.ids[laid.offsets[:-1]] |= np.where(pieces.is_first, DOCUMENT | SEGMENT, SEGMENT).astype(laid.ids.dtype)
     labels = None if tokens.labels is None else tokens.labels[pieces.documents]
     return PaddedRows(laid.ids, laid.offsets[row_offsets], frame, labels)
 
@@ -112,9 +100,7 @@ class WholeDocuments(Packing, frozen=True):
     def slice_bytes(self, frame: Frame) -> int:
         return max(super().slice_bytes(frame), int(64 * frame.seq_len * BYTES_PER_TOKEN))
 
-    def arrange(
-        self, pieces: Pieces, extra: int, capacity: int, setting: Setting
-    ) -> tuple[Pieces, np.ndarray]:
+    def arrange(self, pieces: Pieces, extra: int, capacity: int, setting: Setting) -> tuple[Pieces, np.ndarray]:
         """The pieces in row order, and each row's offset among them. Each takes `extra` more slots."""
         raise NotImplementedError
 
@@ -154,9 +140,7 @@ class Greedy(WholeDocuments, tag="greedy", frozen=True):
 
     max_docs: Positive | None = None
 
-    def arrange(
-        self, pieces: Pieces, extra: int, capacity: int, setting: Setting
-    ) -> tuple[Pieces, np.ndarray]:
+    def arrange(self, pieces: Pieces, extra: int, capacity: int, setting: Setting) -> tuple[Pieces, np.ndarray]:
         return pieces, fill_in_order(pieces.lengths + extra, capacity, self.max_docs)
 
 
@@ -177,9 +161,7 @@ class OnePerRow(WholeDocuments, tag="none", frozen=True):
     def slice_bytes(self, frame: Frame) -> int:
         return max(4 << 20, super().slice_bytes(frame)) if self.sort_by_length else 512 << 10
 
-    def arrange(
-        self, pieces: Pieces, extra: int, capacity: int, setting: Setting
-    ) -> tuple[Pieces, np.ndarray]:
+    def arrange(self, pieces: Pieces, extra: int, capacity: int, setting: Setting) -> tuple[Pieces, np.ndarray]:
         if self.sort_by_length:
             pieces = pieces.take(_by_like_lengths(pieces.lengths, setting))
         return pieces, np.arange(len(pieces.lengths) + 1)

@@ -55,9 +55,7 @@ def _in_order(executor: Executor, tasks: Tasks) -> Iterator[Any]:
         while running:
             yield running.popleft().result()
     except BrokenExecutor:
-        raise StreampackError(
-            "a worker died, perhaps for lack of memory. Run again with fewer --workers."
-        ) from None
+        raise StreampackError("a worker died, perhaps for lack of memory. Run again with fewer --workers.") from None
 
 
 def _start() -> None:

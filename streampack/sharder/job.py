@@ -45,9 +45,7 @@ class Options:
     scheduler: str | None = None
 
 
-def shard(
-    inputs: Sequence[str], output: str, reading: Reading, options: Options
-) -> tuple[Manifest, Counter[str]]:
+def shard(inputs: Sequence[str], output: str, reading: Reading, options: Options) -> tuple[Manifest, Counter[str]]:
     """Write a corpus, or finish one. Gives its manifest, and what became of the records that this run read."""
     storage_options = reading.storage_options if options.output_options is None else options.output_options
     store = Store(output, storage_options, reading.timeout_seconds, reading.retry_seconds)
@@ -60,26 +58,16 @@ def shard(
         reading_fingerprint(units, reading), options.shard_bytes, options.level, options.shuffle, options.seed
     )
     # Keeping the order, a spill's sections must be small beside a shard.
-    spill_bytes = (
-        _SPILL_BYTES if options.shuffle else min(_SPILL_BYTES, 16 * (options.shard_bytes or _SPILL_BYTES))
-    )
+    spill_bytes = _SPILL_BYTES if options.shuffle else min(_SPILL_BYTES, 16 * (options.shard_bytes or _SPILL_BYTES))
     space = Workspace(
-        store,
-        folder,
-        keyed.key("shard", options.seed) if options.shuffle else None,
-        spill_bytes,
-        options.level,
+        store, folder, keyed.key("shard", options.seed) if options.shuffle else None, spill_bytes, options.level
     )
 
     manifest, counts = _claim(space, job, keyed.digest(job, units.version, reading.on_error)), Counter[str]()
     if manifest is None:
         documents = Documents(units, reading, None, False, partial(to_sample, text_field=reading.text_field))
-        with runner(
-            min(options.workers, 1 + units.text_bytes // _WORTH_A_WORKER_BYTES), options.scheduler
-        ) as run:
-            spills = _read(
-                space, documents, run if len(units) > 1 or options.scheduler else in_process, counts
-            )
+        with runner(min(options.workers, 1 + units.text_bytes // _WORTH_A_WORKER_BYTES), options.scheduler) as run:
+            spills = _read(space, documents, run if len(units) > 1 or options.scheduler else in_process, counts)
             entries = _write(space, spills, options.shard_bytes, run)
         manifest = Manifest(text_field=reading.text_field, job=job, shards=entries)
         store.write(store.join(folder, MANIFEST_NAME), manifest.encode())
@@ -95,9 +83,7 @@ def _refuse_overlap(inputs: Sequence[str], store: Store, folder: str) -> None:
     for pattern in inputs:
         if (pattern.partition("://")[0] if "://" in pattern else "file") == store.protocol:
             path = resolved(store.path(pattern))
-            covers = any(
-                path == str(p) or re.match(glob_translate(path), str(p)) for p in (written, *written.parents)
-            )
+            covers = any(path == str(p) or re.match(glob_translate(path), str(p)) for p in (written, *written.parents))
             if covers or PurePosixPath(path).is_relative_to(written.parent):
                 raise ConfigError(
                     f"the output {store.name(folder)} overlaps the input {store.name(path)}, and would be read "
@@ -122,15 +108,11 @@ def _claim(space: Workspace, job: str, attempt: str) -> Manifest | None:
         return manifest
     claim = read(space.path("job"))
     if claim is None:
-        if any(
-            WORK_FOLDER not in path for path in store.retry(space.folder, lambda: store.fs.find(space.folder))
-        ):
+        if any(WORK_FOLDER not in path for path in store.retry(space.folder, lambda: store.fs.find(space.folder))):
             raise ConfigError(f"{name} is not empty. Choose another --output, or empty it.")
         store.write(space.path("job"), attempt.encode())
     elif claim != attempt.encode():
-        raise ConfigError(
-            f"{name} holds unfinished work on other input or options. Finish that, or delete it."
-        )
+        raise ConfigError(f"{name} holds unfinished work on other input or options. Finish that, or delete it.")
     return None
 
 
@@ -153,9 +135,7 @@ def _with_progress(run: Run, tasks: Tasks, sizes: Sequence[float], title: str) -
 def _read(space: Workspace, documents: Documents, run: Run, counts: Counter[str]) -> list[Spill]:
     units = documents.units
     sizes = (
-        np.full(len(units), units.text_bytes // len(units) + 1)
-        if units.sizes is None
-        else units.sizes.astype(int) + 1
+        np.full(len(units), units.text_bytes // len(units) + 1) if units.sizes is None else units.sizes.astype(int) + 1
     )
     num_tasks = max(ceil(sizes.sum() / space.spill_bytes), min(_LEAST_TASKS, sizes.sum() >> 22), 1)
     shares = [range(*edges) for edges in pairwise(even_cuts(sizes, num_tasks))]
@@ -164,9 +144,7 @@ def _read(space: Workspace, documents: Documents, run: Run, counts: Counter[str]
         for number, share in enumerate(shares)
     )
     spills = []
-    for scattered in _with_progress(
-        run, tasks, [sizes[share.start : share.stop].sum() for share in shares], "reading"
-    ):
+    for scattered in _with_progress(run, tasks, [sizes[share.start : share.stop].sum() for share in shares], "reading"):
         spills += scattered.spills
         counts.update(scattered.counts)
         check_mostly_good(counts, 1000, "the input")
@@ -209,9 +187,7 @@ def _extents_in_order(spills: list[Spill], first: int, stop: int) -> list[Extent
     ]
 
 
-def _sorted_finely(
-    space: Workspace, spills: list[Spill], total: int, shard_bytes: int, run: Run
-) -> list[list[Spill]]:
+def _sorted_finely(space: Workspace, spills: list[Spill], total: int, shard_bytes: int, run: Run) -> list[list[Spill]]:
     """Groups of spills in key order, sorted by as many bytes as make a section fit a shard."""
     groups, depth = [spills], 1
     while total > shard_bytes * SECTIONS**depth:

@@ -89,10 +89,7 @@ class Workspace:
 
         with Reader() as reader:
             for first in units[::_UNITS_AHEAD]:
-                opened = [
-                    documents.open(unit, reader)
-                    for unit in range(first, min(units.stop, first + _UNITS_AHEAD))
-                ]
+                opened = [documents.open(unit, reader) for unit in range(first, min(units.stop, first + _UNITS_AHEAD))]
                 for kept in (kept for unit in opened for kept in unit):
                     if num_bytes >= self.spill_bytes:
                         flush()
@@ -118,9 +115,7 @@ class Workspace:
             sections = offsets_of(sizes)[:-1] * SECTIONS // max(1, sizes.sum())
         else:
             sections = (keys >> 8 * (7 - depth) & 0xFF).astype(np.int64)
-        members = np.split(
-            np.argsort(sections, kind="stable"), np.cumsum(np.bincount(sections, None, SECTIONS))[:-1]
-        )
+        members = np.split(np.argsort(sections, kind="stable"), np.cumsum(np.bincount(sections, None, SECTIONS))[:-1])
         # A local disk is faster than any real compression.
         compressor = zstandard.ZstdCompressor(-100 if self.store.is_local else 1, write_checksum=True)
         stored = []
@@ -136,9 +131,7 @@ class Workspace:
         samples, keys, decompressor = list[bytes](), [b""], zstandard.ZstdDecompressor()
         with Reader() as reader:
             files = [File(self.store, self.path(extent.name), extent.file_bytes, None) for extent in extents]
-            coming = [
-                reader.ahead(f, partial(reader.read, f, *e[2:])) for f, e in zip(files, extents, strict=True)
-            ]
+            coming = [reader.ahead(f, partial(reader.read, f, *e[2:])) for f, e in zip(files, extents, strict=True)]
             for file in files:
                 data = memoryview(coming.pop(0)())
                 while data:
@@ -146,9 +139,7 @@ class Workspace:
                     try:
                         section_keys, section = msgspec.msgpack.decode(decompressor.decompress(data[4:stop]))
                     except zstandard.ZstdError as error:
-                        raise DataError(
-                            f"{file.name} is damaged ({error}). Empty the output folder."
-                        ) from None
+                        raise DataError(f"{file.name} is damaged ({error}). Empty the output folder.") from None
                     keys.append(section_keys)
                     samples += section
                     data = data[stop:]
@@ -166,9 +157,7 @@ class Workspace:
 
         def packed() -> Iterator[bytes]:
             for start, stop in pairwise(edges):
-                keyed_samples = (
-                    (b"%06d-%07d" % (number, i), *from_sample(samples[i])) for i in range(start, stop)
-                )
+                keyed_samples = ((b"%06d-%07d" % (number, i), *from_sample(samples[i])) for i in range(start, stop))
                 yield blocks.pack_block(keyed_samples) + blocks.END_OF_ARCHIVE * (stop == len(samples))
 
         data, num_blocks = frames.join_frames(packed(), self.level), len(edges) - 1

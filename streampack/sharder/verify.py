@@ -17,11 +17,7 @@ def find_damage(shard: Shard) -> list[str]:
             data = reader.read(shard.file, 0, shard.file.size)
     except StreampackError as error:
         return [str(error)]
-    damage = (
-        []
-        if hashlib.sha256(data).hexdigest() == entry.sha256
-        else [f"{name}: its SHA-256 is not the manifest's"]
-    )
+    damage = [] if hashlib.sha256(data).hexdigest() == entry.sha256 else [f"{name}: its SHA-256 is not the manifest's"]
     try:
         table = shard.seek_table(data[-frames.table_bytes(entry.num_blocks) :])
     except StreampackError as error:
@@ -34,9 +30,7 @@ def find_damage(shard: Shard) -> list[str]:
                 text.decode(), msgspec.json.decode(fields, type=dict)
                 sizes.append(len(text) or len(fields))
         except (StreampackError, ValueError) as error:
-            damage.append(
-                str(error) if isinstance(error, StreampackError) else f"{name}, block {number}: {error}"
-            )
+            damage.append(str(error) if isinstance(error, StreampackError) else f"{name}, block {number}: {error}")
             is_whole = False
     if is_whole and (len(sizes), sum(sizes)) != (entry.num_documents, entry.text_bytes):
         damage.append(

@@ -61,9 +61,7 @@ class Cache:
         ledger.write_text(str(used + num_bytes))
 
     def _sweep(self, target_bytes: float) -> int:
-        entries = sorted(
-            (s.st_mtime, s.st_size, path) for path in self._folder.glob("*.block") if (s := path.stat())
-        )
+        entries = sorted((s.st_mtime, s.st_size, path) for path in self._folder.glob("*.block") if (s := path.stat()))
         used = sum(size for _, size, _ in entries)
         for _, size, path in entries:
             if used <= target_bytes:

@@ -36,10 +36,7 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
 def _response(error: BaseException | None) -> tuple[int | None, Mapping[str, str]]:
     """The HTTP status and headers behind an error, wherever its client library keeps them."""
     # aiohttp gives a reply that it cannot parse, such as a cut one, a status 400 of its own.
-    if error is None or "aiohttp.http_exceptions" in (
-        type(error).__module__,
-        type(error.__cause__).__module__,
-    ):
+    if error is None or "aiohttp.http_exceptions" in (type(error).__module__, type(error.__cause__).__module__):
         return None, {}
     response = getattr(error, "response", None)
     if isinstance(response, dict):  # botocore
@@ -52,13 +49,17 @@ def _response(error: BaseException | None) -> tuple[int | None, Mapping[str, str
     return _response(error.__cause__)
 
 
+def status_of(error: BaseException) -> int | None:
+    return _response(error)[0]
+
+
 def is_missing(error: BaseException) -> bool:
-    status, _ = _response(error)
+    status = status_of(error)
     return status == 404 if status else isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
 def may_pass(error: BaseException) -> bool:
-    status, _ = _response(error)
+    status = status_of(error)
     if status and status >= 400:
         return status >= 500 or status in (408, 429)
     if isinstance(error, _PERMANENT_TYPES) or any(name in type(error).__name__ for name in _PERMANENT_NAMES):
@@ -75,5 +76,5 @@ def retry_after_seconds(error: BaseException) -> float:
 
 
 def describe(error: BaseException) -> str:
-    status, _ = _response(error)
+    status = status_of(error)
     return f"{f'HTTP {status}, ' if status else ''}{type(error).__name__}: {error}".rstrip(": ")

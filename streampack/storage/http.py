@@ -17,11 +17,7 @@ _MOST_SKIPPED_BYTES = 64 << 20
 
 async def _get(fs: Any, url: str, start: int, stop: int) -> AbstractAsyncContextManager[Any]:
     options = dict(fs.kwargs)
-    headers = {
-        **options.pop("headers", {}),
-        "Range": f"bytes={start}-{stop - 1}",
-        "Accept-Encoding": "identity",
-    }
+    headers = {**options.pop("headers", {}), "Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
     session = await fs.set_session()
     return session.get(fs.encode_url(url), headers=headers, auto_decompress=False, **options)
 

@@ -51,7 +51,7 @@ class Reader(Attempts):
         """`identity` tells a file from others of its name and size, where it has no version."""
         identity = file.version or identity
         cache = self._cache if identity and not file.store.is_local else None
-        key = f"{file.path} {identity} {file.size} {start} {stop}" if cache else ""
+        key = f"{file.name} {identity} {file.size} {start} {stop}" if cache else ""
         if cache and (data := cache.get(key)) is not None:
             self.count("cache_hits")
             return data

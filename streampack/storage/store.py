@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent import futures
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,14 +70,14 @@ class File:
 
 
 class Store:
-    def __init__(
-        self, url: str, options: dict[str, Any] | None, timeout_seconds: float, retry_seconds: float
-    ) -> None:
+    def __init__(self, url: str, options: dict[str, Any] | None, timeout_seconds: float, retry_seconds: float) -> None:
         self._url, self._options = url, options or {}
         self._timeout_seconds, self._retry_seconds = timeout_seconds, retry_seconds
+        self._commits: dict[tuple[str, ...], str] = {}
         self._opened: dict[int, Any] = {}
         self.protocol = url.partition("://")[0] if "://" in url else "file"
         self.is_local = self.protocol in ("file", "local")
+        self.is_hub = self.protocol == "hf"
         self.is_http = self.protocol in ("http", "https")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -87,7 +88,8 @@ class Store:
         """Opened in each process, because a filesystem does not survive a fork."""
         if os.getpid() not in self._opened:
             try:
-                fs, _ = fsspec.core.url_to_fs(self._url, **{"use_listings_cache": False, **self._options})
+                # Listings would go stale, except on the Hub, where every path is pinned to a commit.
+                fs, _ = fsspec.core.url_to_fs(self._url, **{"use_listings_cache": self.is_hub, **self._options})
             except (ImportError, ValueError, TypeError) as error:
                 extra = _EXTRAS.get(self.protocol, _EXTRAS.get(self.protocol[:-1]))
                 remedy = f" Install streampack's `{extra}` extra." if isinstance(error, ImportError) else ""
@@ -98,6 +100,20 @@ class Store:
 
     def path(self, url: str) -> str:
         return url if self.is_http else str(self.fs._strip_protocol(url))
+
+    def pinned(self, path: str) -> str:
+        """On the Hub, the same path at the commit that its revision means now, so that no push changes it."""
+        if not self.is_hub:
+            return path
+        found = self.retry(path, lambda: self.fs.resolve_path(path))
+        if not hasattr(found, "revision"):  # a bucket has no commits
+            raise ConfigError(f"{self.name(path)} is not in a repository; give a data set's or a model's path")
+        repository = found.repo_id, found.repo_type, found.revision
+        if repository not in self._commits:
+            look_up = partial(self.fs._api.repo_info, found.repo_id, repo_type=found.repo_type, revision=found.revision)
+            self._commits[repository] = self.retry(path, look_up).sha
+        commit = self._commits[repository]
+        return str(replace(found, revision=commit, _raw_revision=commit).unresolve())
 
     def join(self, folder: str, name: str) -> str:
         base, mark, query = folder.partition("?") if self.is_http else (folder, "", "")
@@ -158,9 +174,11 @@ class Store:
         if self.is_http:
             return self._await(http.read(self.fs, file.path, start, stop), attempts)
         try:
-            data = self._call(attempts, "cat_file", file.path, start=start, end=stop)
+            # The Hub's client has no ranged call but a file's, which would read megabytes ahead.
+            options = {"cache_type": "none"} if self.is_hub else {}
+            data = self._call(attempts, "cat_file", file.path, start=start, end=stop, **options)
         except Exception as error:
-            if "416" not in failures.describe(error):
+            if failures.status_of(error) != 416:  # the file ends before the range starts
                 raise
             data = b""
         if len(data) == file.size:  # the whole file, from a server that ignores Range
@@ -178,10 +196,10 @@ class Store:
             if not self.is_local:
                 self.fs.pipe_file(path, data)
                 return
-            partial = Path(f"{path}.{os.getpid()}.partial")
-            partial.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(data)
-            partial.replace(path)
+            unfinished = Path(f"{path}.{os.getpid()}.partial")
+            unfinished.parent.mkdir(parents=True, exist_ok=True)
+            unfinished.write_bytes(data)
+            unfinished.replace(path)
 
         self.retry(path, attempt)
 
@@ -203,9 +221,7 @@ class Store:
             if self.is_local or not may_pass:
                 raise StorageError(f"{self.name(path)}: {cause}")
             if waited + wait > self._retry_seconds:
-                raise StorageError(
-                    f"{self.name(path)}: gave up after {waited:.0f} s (`retry_seconds`): {cause}"
-                )
+                raise StorageError(f"{self.name(path)}: gave up after {waited:.0f} s (`retry_seconds`): {cause}")
             level = logging.WARNING if waited + wait > STALL_SECONDS else logging.DEBUG
             log.log(level, "retrying %s in %.1f s: %s", self.name(path), wait, cause)
             attempts.count("retries")
@@ -219,9 +235,7 @@ class Store:
         return getattr(self.fs, method)(*args, **options)
 
     def _await(self, call: Coroutine[Any, Any, T], attempts: Attempts) -> T:
-        running = asyncio.run_coroutine_threadsafe(
-            asyncio.wait_for(call, self._timeout_seconds), self.fs.loop
-        )
+        running = asyncio.run_coroutine_threadsafe(asyncio.wait_for(call, self._timeout_seconds), self.fs.loop)
         try:
             while not futures.wait([running], 0.1).done:
                 if attempts.cancelled.is_set():

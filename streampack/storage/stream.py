@@ -53,9 +53,7 @@ class ByteStream(io.RawIOBase):
         # A line that runs on past `stop` is followed in doubling steps.
         overrun = self._position - self._stop if self._stop else 0
         size = max(wanted_bytes, _OVERRUN_BYTES, min(overrun, _STEADY_BYTES))
-        fetch = partial(
-            self._reader.read, self._file, self._position, min(self._file.size, self._position + size)
-        )
+        fetch = partial(self._reader.read, self._file, self._position, min(self._file.size, self._position + size))
         self._held_at, self._held = self._position, self._reader.ahead(self._file, fetch)()
 
     def read(self, size: int | None = -1) -> bytes:

@@ -15,9 +15,7 @@ _DRAWS_AHEAD = 2
 
 
 @contextmanager
-def running(
-    schedule: Schedule, threads: int, turn: int = 0, num_turns: int = 1
-) -> Iterator[Iterator[list[Part]]]:
+def running(schedule: Schedule, threads: int, turn: int = 0, num_turns: int = 1) -> Iterator[Iterator[list[Part]]]:
     """The parts of each draw. On leaving, no thread is left."""
     cells = schedule.own_cells
     count = min(max(1, threads), len(cells))

@@ -58,9 +58,7 @@ class _Bar(tqdm):
 
 def progress_bar(lanes: Lanes) -> tqdm:
     total = lanes.source.units.text_bytes * (lanes.epochs or 1)
-    return _Bar(
-        desc="counting rows", total=total, unit="B", unit_scale=True, delay=1, leave=False, disable=None
-    )
+    return _Bar(desc="counting rows", total=total, unit="B", unit_scale=True, delay=1, leave=False, disable=None)
 
 
 def counted(lanes: Lanes, threads: int, reader: Reader) -> list[LaneCount]:

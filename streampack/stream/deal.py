@@ -27,9 +27,7 @@ def balance(sizes: np.ndarray, num_lanes: int) -> list[list[int]]:
 class Deal:
     """`key` is None for file order."""
 
-    def __init__(
-        self, units: Units, num_lanes: int, buffer_bytes: int, slice_bytes: int, key: int | None
-    ) -> None:
+    def __init__(self, units: Units, num_lanes: int, buffer_bytes: int, slice_bytes: int, key: int | None) -> None:
         self._num_units, self._sizes, self._num_lanes = len(units), units.sizes, num_lanes
         self._buffer_bytes, self._key = buffer_bytes, key
         mean_bytes = max(1, units.text_bytes / len(units))
@@ -59,9 +57,7 @@ class Deal:
         # steps, which evens out the reads and halves the text that they hold together.
         shift = 4 + lane * 5 % 9 if self._is_staggered and num_groups > 1 else 0
         for group in range(first_group, num_groups + bool(shift)):
-            start, stop = (
-                max(0, len(hand) * (16 * edge - shift) // (16 * num_groups)) for edge in (group, group + 1)
-            )
+            start, stop = (max(0, len(hand) * (16 * edge - shift) // (16 * num_groups)) for edge in (group, group + 1))
             yield [p if self._key is None else keyed.permuted(key, count, p) for p in hand[start:stop]]
 
     def _by_size(self, units: list[int], sizes: np.ndarray) -> list[list[int]]:

@@ -65,9 +65,7 @@ class Delivery:
         for source in [0] if is_one_source else set(sources.tolist()) - {-1}:
             own = rows if is_one_source else rows[sources == source]
             totals[source][0] += int(np.count_nonzero(sources == source))
-            totals[source][1] += own.size - int(
-                np.count_nonzero(own & PADDING) if (own[:, -1] & PADDING).any() else 0
-            )
+            totals[source][1] += own.size - int(np.count_nonzero(own & PADDING) if (own[:, -1] & PADDING).any() else 0)
             totals[source][2] += int(np.count_nonzero(own >= DOCUMENT))
 
 
@@ -85,15 +83,11 @@ class Progress:
         self._epochs = [0] * len(schedule.lanes)
         self._storage = Counter[str]()
 
-    def deliveries(
-        self, parts: Iterator[list[Part]], turn: int = 0, num_turns: int = 1
-    ) -> Iterator[Delivery]:
+    def deliveries(self, parts: Iterator[list[Part]], turn: int = 0, num_turns: int = 1) -> Iterator[Delivery]:
         schedule, frame = self.schedule, self.schedule.setup.recipe.frame
         places, batch_size = schedule.first_places, schedule.setup.config.batch_size
         # Batches that are narrowed have far fewer tokens than their rows have room for.
-        size = batch_size * max(
-            1, _DELIVERED_TOKENS * (8 if frame.pad_to else 1) // (batch_size * frame.seq_len)
-        )
+        size = batch_size * max(1, _DELIVERED_TOKENS * (8 if frame.pad_to else 1) // (batch_size * frame.seq_len))
         for draw in schedule.draws(turn, num_turns):
             began, arrived = perf_counter(), next(parts)
             self.wait_seconds += perf_counter() - began
@@ -103,11 +97,7 @@ class Progress:
             rows, sources = _in_slot_order(arrived, len(steps), frame)
             for first in range(0, len(steps), size):
                 own = slice(first, first + size)
-                joined = (
-                    np.concatenate(rows[own]).reshape(-1, frame.width)
-                    if isinstance(rows, list)
-                    else rows[own]
-                )
+                joined = np.concatenate(rows[own]).reshape(-1, frame.width) if isinstance(rows, list) else rows[own]
                 yield Delivery(schedule, draw, joined, sources[own], steps[own], slots[own], places, read)
             places = {**places, **{cell: found[-1] for cell, found in read.items()}}
 
@@ -140,26 +130,15 @@ class Progress:
                 for lane in self.schedule.counts[number]:
                     counts.update({} if lane.num_ticks else lane.counts)
             counts.update(dict(zip(("rows", "tokens", "documents"), tally[number], strict=True)))
-            sources[lanes.source.name] = {name: counts[name] for name in _COUNTS} | {
-                "epochs": self._epochs[number]
-            }
+            sources[lanes.source.name] = {name: counts[name] for name in _COUNTS} | {"epochs": self._epochs[number]}
         totals = {name: sum(counts[name] for counts in sources.values()) for name in _COUNTS}
         storage = {name: self._storage[name] for name in ("bytes_read", "retries", "cache_hits")}
         padding = {"padding_tokens": self.slots_given - totals["tokens"]}
         seconds = {f"{stage}_seconds": self._storage[stage] / 1e9 for stage in ("read", "tokenize", "pack")}
-        return {
-            **totals,
-            **padding,
-            **storage,
-            "wait_seconds": self.wait_seconds,
-            **seconds,
-            "sources": sources,
-        }
+        return {**totals, **padding, **storage, "wait_seconds": self.wait_seconds, **seconds, "sources": sources}
 
 
-def _in_slot_order(
-    parts: list[Part], num_rows: int, frame: Frame
-) -> tuple[np.ndarray | list[np.ndarray], np.ndarray]:
+def _in_slot_order(parts: list[Part], num_rows: int, frame: Frame) -> tuple[np.ndarray | list[np.ndarray], np.ndarray]:
     """The rows and their sources. Wide rows stay where they are, to be copied only when they are needed."""
     filled = [found for part in parts for found in part.rows]
     empty = frame.padding(frame.width, filled[0][2].dtype if filled else np.uint32)
@@ -168,9 +147,7 @@ def _in_slot_order(
     for source, where, _ in filled:
         sources[where] = source
     if frame.width >= _WIDE_ROW:
-        views = {
-            place: row for _, where, rows in filled for place, row in zip(where.tolist(), rows, strict=True)
-        }
+        views = {place: row for _, where, rows in filled for place, row in zip(where.tolist(), rows, strict=True)}
         return [views.get(place, empty) for place in range(num_rows)], sources
     joined = np.empty((num_rows, frame.width), empty.dtype)
     joined[sources < 0] = empty

@@ -69,17 +69,13 @@ class Pass:
         for (span, stride), following in zip(spans, [*spans[1:], None], strict=True):
             if not queues or self.is_on_own_lanes(span.step):
                 queues = self._own_lanes(lanes, self.ticks(span.step))
-            full_steps, self._last_rows = divmod(
-                sum(_num_rows(q, stride) for q in queues), span.global_batch_size
-            )
+            full_steps, self._last_rows = divmod(sum(_num_rows(q, stride) for q in queues), span.global_batch_size)
             self._last_step = span.step + full_steps
             queues = self._queues[span] = self._shared_out(queues, span, stride)
             if following is None or following[0].step > self._last_step:
                 break
             queues = [queue.copy() for queue in queues]
-            for queue, rows in zip(
-                queues, rows_taken(span, following[0].step, columns, turns).tolist(), strict=True
-            ):
+            for queue, rows in zip(queues, rows_taken(span, following[0].step, columns, turns).tolist(), strict=True):
                 _take(queue, rows, stride)
         self.has_empty_rows = self._last_rows > 0 and not drop_last
         self.end_step = self._last_step + self.has_empty_rows

@@ -52,9 +52,7 @@ def choose_layout(
     return Layout(columns, turns, max(int(lane_bytes * weight), CHUNK_BYTES, least_bytes), slice_bytes)
 
 
-def _grid(
-    config: Config, units: Units, batch_sizes: list[int], num_sources: int, least_bytes: int
-) -> tuple[int, int]:
+def _grid(config: Config, units: Units, batch_sizes: list[int], num_sources: int, least_bytes: int) -> tuple[int, int]:
     common = gcd(*batch_sizes)
     if getattr(config.packing, "contiguous", False) and not config.epochs:
         if len(units) < common or config.lanes not in (None, (common, 1)):
@@ -91,6 +89,4 @@ def _is_fair(units: Units, num_lanes: int, least_bytes: int) -> bool:
         return False
     if sizes is None:
         return int(each) >= _FAIR_SHARE * each
-    return bool(
-        min(sizes[hand].sum() for hand in balance(sizes, num_lanes)) >= _FAIR_SHARE * sizes.sum() / num_lanes
-    )
+    return bool(min(sizes[hand].sum() for hand in balance(sizes, num_lanes)) >= _FAIR_SHARE * sizes.sum() / num_lanes)

@@ -104,9 +104,7 @@ class Lanes:
                     place, part = Place(epoch, group, buffer, number, tick), pending.popleft()
                     if place[:4] >= start[:4]:
                         reader.check()
-                        found = Slice(
-                            place, self.pack(part, tick, reader), part.counts, int(part.sizes.sum())
-                        )
+                        found = Slice(place, self.pack(part, tick, reader), part.counts, int(part.sizes.sum()))
                         tick = found.stop
                         part.documents.clear()
                         yield found
@@ -133,22 +131,13 @@ class Lanes:
         documents, sizes, origins, _ = kept
         if self.shuffle:
             order = keyed.permutation(key, len(documents))
-            documents, origins, sizes = (
-                list(map(documents.__getitem__, order.tolist())),
-                origins[order],
-                sizes[order],
-            )
+            documents, origins, sizes = (list(map(documents.__getitem__, order.tolist())), origins[order], sizes[order])
         total = int(sizes.sum())
         num_slices = max(1, round(total / self.layout.slice_bytes))
         cuts = np.cumsum(sizes).searchsorted(np.arange(1, num_slices) * total // num_slices, "right").tolist()
         edges = [0, *sorted(set(cuts) - {0}), len(documents)]
         return deque(
-            Kept(
-                documents[start:stop],
-                sizes[start:stop],
-                origins[start:stop],
-                Counter() if start else kept.counts,
-            )
+            Kept(documents[start:stop], sizes[start:stop], origins[start:stop], Counter() if start else kept.counts)
             for start, stop in pairwise(edges)
         )
 

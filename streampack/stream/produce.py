@@ -19,9 +19,7 @@ from streampack.tokens import offsets_of
 class Part:
     """What one producer read for one draw."""
 
-    rows: list[tuple[int, np.ndarray, np.ndarray]] = field(
-        default_factory=list
-    )  # source, where they go, rows
+    rows: list[tuple[int, np.ndarray, np.ndarray]] = field(default_factory=list)  # source, where they go, rows
     places: dict[int, list[Place]] = field(default_factory=dict)  # by cell, of the slices that were read
     counts: dict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by source
     epochs: dict[int, int] = field(default_factory=dict)  # by source, how many have begun
@@ -39,21 +37,13 @@ class Producer:
     def _part(self, draw: Draw) -> Part:
         part, is_own = Part(), draw.is_own.ravel()
         # For each cell's rows in order, where they go among this process's rows; -1 for those of others.
-        targets = np.where(is_own, np.cumsum(is_own) - 1, -1)[
-            np.argsort(draw.cells, axis=None, kind="stable")
-        ]
+        targets = np.where(is_own, np.cumsum(is_own) - 1, -1)[np.argsort(draw.cells, axis=None, kind="stable")]
         edges = offsets_of(draw.rows_per_cell())
         has_own = np.diff(offsets_of(targets >= 0)[edges]).tolist()
         bounds = edges.tolist()
         # All lanes are opened before any is read, so that their remote reads overlap.
         reads = [
-            (
-                cell,
-                [
-                    (run, self._lane(cell, run))
-                    for run in self._runs(draw, cell, bounds[cell + 1] - bounds[cell])
-                ],
-            )
+            (cell, [(run, self._lane(cell, run)) for run in self._runs(draw, cell, bounds[cell + 1] - bounds[cell])])
             for cell in self._cells
             if has_own[cell]
         ]

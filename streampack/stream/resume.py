@@ -31,9 +31,7 @@ class Setup:
 
     def __post_init__(self) -> None:
         config = self.config
-        self._first_span = Span(
-            0, config.global_batch_size or config.batch_size * self.world_size, config.seq_len
-        )
+        self._first_span = Span(0, config.global_batch_size or config.batch_size * self.world_size, config.seq_len)
         self._check_batch_sizes(self.timeline(State(spans=[self._first_span], settings={}, sources={})), 0)
         self._counts: dict[str, tuple[str, list[count.LaneCount]]] = {}
         self.recipe = Recipe.from_config(config)
@@ -52,9 +50,7 @@ class Setup:
         for source in self.sources:
             layout = state.sources[source.name].layout
             key = keyed.key(config.seed, state.epoch, source.units.fingerprint) if config.shuffle else 0
-            found.append(
-                Lanes(source, self.recipe, layout, key, config.shuffle, config.epochs, size // layout.columns)
-            )
+            found.append(Lanes(source, self.recipe, layout, key, config.shuffle, config.epochs, size // layout.columns))
         return found
 
     def counted(self, lanes: Lanes) -> list[count.LaneCount]:
@@ -80,9 +76,7 @@ class Setup:
         return {**self._settings, "phases": timeline.fingerprint(step + bool(rows))}
 
     def weights(self, timeline: Timeline, step: int) -> str:
-        return keyed.digest(
-            [source.name for source in self.sources], timeline.weights(np.array([step])).tolist()
-        )
+        return keyed.digest([source.name for source in self.sources], timeline.weights(np.array([step])).tolist())
 
     def beginning(self, epoch: int = 0, like: State | None = None) -> State:
         """The start of a pass. A pass that follows a resumed one keeps its global batch size."""
@@ -91,9 +85,7 @@ class Setup:
         timeline = self.timeline(state)
         sources = {source.name: self._unstarted(source, timeline, 0) for source in self.sources}
         settings = self.settings(timeline, 0, 0)
-        return replace(
-            state, spans=timeline.spans[:1], settings=settings, sources=sources, skip_steps=timeline.skips
-        )
+        return replace(state, spans=timeline.spans[:1], settings=settings, sources=sources, skip_steps=timeline.skips)
 
     def _unstarted(self, source: Source, timeline: Timeline, step: int) -> SourceState:
         return SourceState(list(source.fingerprint.values()), self._layout(source, timeline, step), None)
@@ -116,9 +108,7 @@ class Setup:
         """The state as this dataset will run it. Raises StateError if it would not go on exactly."""
         timeline, step = self.timeline(state), state.step
         ours = self.settings(timeline, step, state.rows)
-        _require_same(
-            {name: (state.settings.get(name), ours.get(name)) for name in {**state.settings, **ours}}
-        )
+        _require_same({name: (state.settings.get(name), ours.get(name)) for name in {**state.settings, **ours}})
         try:
             self._check_batch_sizes(timeline, step)
         except ConfigError as error:
@@ -142,10 +132,7 @@ class Setup:
             )
         if config.packing.needs_fixed_batch and was.global_batch_size != now.global_batch_size:
             raise StateError(f"this packing needs the state's global_batch_size, {was.global_batch_size}")
-        is_same_step = (state.world_size, state.weights) == (
-            self.world_size,
-            self.weights(timeline, state.step),
-        )
+        is_same_step = (state.world_size, state.weights) == (self.world_size, self.weights(timeline, state.step))
         if state.rows and not (is_same_step and was[1:] == now[1:] and state.rows % config.batch_size == 0):
             raise StateError(
                 f"the state was taken within a step, after {state.rows} rows on each of {state.world_size} ranks. "
@@ -166,9 +153,7 @@ class Setup:
         _require_same({name + label: pair for name, pair in zip(source.fingerprint, pairs, strict=True)})
         layout, config = found.layout, self.config
         if config.lanes not in (None, (layout.columns, layout.turns)):
-            raise StateError(
-                f"the state has lanes={(layout.columns, layout.turns)}{label}; leave `lanes` out"
-            )
+            raise StateError(f"the state has lanes={(layout.columns, layout.turns)}{label}; leave `lanes` out")
         for span in timeline.spans:
             if span.global_batch_size % layout.columns and span >= timeline.span(step):
                 raise StateError(
@@ -182,9 +167,7 @@ def _require_same(pairs: dict[str, tuple[str | None, str | None]]) -> None:
     differing = [name for name, (theirs, ours) in pairs.items() if theirs != ours]
     if differing:
         values = [
-            f"{name} ({pairs[name][0]}, not {pairs[name][1]})"
-            if name in ("seed", "shuffle", "seq_len")
-            else name
+            f"{name} ({pairs[name][0]}, not {pairs[name][1]})" if name in ("seed", "shuffle", "seq_len") else name
             for name in differing
         ]
         raise StateError(

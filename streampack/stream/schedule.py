@@ -76,13 +76,8 @@ class Schedule:
             for source, lanes in enumerate(self.counts)
             for number, lane in enumerate(lanes)
         ]
-        strides = [
-            recipe.packing.ticks_per_row(replace(recipe.frame, seq_len=s.seq_len))
-            for s in self.timeline.spans
-        ]
-        plan = Pass(
-            runs, columns, turns, list(zip(self.timeline.spans, strides, strict=True)), setup.config.drop_last
-        )
+        strides = [recipe.packing.ticks_per_row(replace(recipe.frame, seq_len=s.seq_len)) for s in self.timeline.spans]
+        plan = Pass(runs, columns, turns, list(zip(self.timeline.spans, strides, strict=True)), setup.config.drop_last)
         if (
             start.bound_epochs is None
             and start.step + start.rows
@@ -93,22 +88,16 @@ class Schedule:
                 "some lane has gone past its end. Resume with `steps`, `num_tokens` or more epochs."
             )
         if plan.has_empty_rows and setup.config.split == "train" and not recipe.objective.allows_empty_rows:
-            raise ConfigError(
-                "the pass ends with empty rows, which a regression loss cannot ignore: set `drop_last`"
-            )
+            raise ConfigError("the pass ends with empty rows, which a regression loss cannot ignore: set `drop_last`")
         return plan
 
     def _read_cursors(self) -> None:
         self.first_places = dict.fromkeys(self.own_cells, Place())
-        self.first_ticks = (
-            self.finite.ticks(self.start.step) if self.finite else np.zeros(self.num_cells, np.int64)
-        )
+        self.first_ticks = self.finite.ticks(self.start.step) if self.finite else np.zeros(self.num_cells, np.int64)
         if self.finite:
             return  # its count holds a place for every tick
         saved = [self.start.sources[lanes.source.name].cursors for lanes in self.lanes]
-        by_lane = [
-            None if cursors is None else {cursor.lane: cursor for cursor in cursors} for cursors in saved
-        ]
+        by_lane = [None if cursors is None else {cursor.lane: cursor for cursor in cursors} for cursors in saved]
         for cell in self.own_cells:
             source, lane = self.lane_of(cell)
             if (cursors := by_lane[source]) is None:
@@ -125,23 +114,15 @@ class Schedule:
 
     @cached_property
     def _lanes_of_cells(self) -> list[tuple[int, int]]:
-        return [
-            (source, lane) for source, size in enumerate(np.diff(self._first_cells)) for lane in range(size)
-        ]
+        return [(source, lane) for source, size in enumerate(np.diff(self._first_cells)) for lane in range(size)]
 
     def _column_range(self, part: int, num_parts: int) -> tuple[np.ndarray, np.ndarray]:
         """For each grid, the columns that one of several equal parts of a step touches."""
         return self._columns * part // num_parts, -(-self._columns * (part + 1) // num_parts)
 
     def cells_of(self, part: int, num_parts: int) -> list[int]:
-        low, high = (
-            self._first_cells[:-1] + edge * self._turns for edge in self._column_range(part, num_parts)
-        )
-        return [
-            cell
-            for first, stop in zip(low.tolist(), high.tolist(), strict=True)
-            for cell in range(first, stop)
-        ]
+        low, high = (self._first_cells[:-1] + edge * self._turns for edge in self._column_range(part, num_parts))
+        return [cell for first, stop in zip(low.tolist(), high.tolist(), strict=True) for cell in range(first, stop)]
 
     def sharing(self, world_size: int) -> float:
         weights = self.timeline.weights(np.array([self.start.step]))[0] if not self.finite else 1
@@ -152,10 +133,7 @@ class Schedule:
         setup, period = self.setup, int(np.lcm.reduce(self._turns))
         size = self.timeline.span(self.start.step).global_batch_size
         per_step = size // setup.world_size // setup.config.batch_size
-        parts = [
-            self.cells_of(setup.rank * per_step + part, per_step * setup.world_size)
-            for part in range(per_step)
-        ]
+        parts = [self.cells_of(setup.rank * per_step + part, per_step * setup.world_size) for part in range(per_step)]
         for workers in range(num_workers, 1, -1):
             owners: dict[int, set[int]] = {}
             for number in range(per_step * period * workers):
@@ -209,19 +187,13 @@ class Schedule:
         sources = 0 if len(self._columns) == 1 else self._sources(steps, size)[:, slots]
         turns = self._turns[sources]
         cells = self._first_cells[sources] + slots * self._columns[sources] // size * turns + steps % turns
-        return (
-            np.where(self.finite.is_filled(steps, slots, size), cells, self.num_cells)
-            if self.finite
-            else cells
-        )
+        return np.where(self.finite.is_filled(steps, slots, size), cells, self.num_cells) if self.finite else cells
 
     def _sources(self, steps: np.ndarray, size: int) -> np.ndarray:
         """Evenly spaced points on the weights give each source its share to within a row; then shuffle them."""
         key = keyed.key(self.setup.config.seed, self.start.epoch, "mix")
         edges = np.cumsum(self.timeline.weights(steps[:, 0]), axis=1)
-        stops = (
-            np.ceil(edges / edges[:, -1:] * size - keyed.spread(key, steps)).astype(np.int64).clip(0, size)
-        )
+        stops = np.ceil(edges / edges[:, -1:] * size - keyed.spread(key, steps)).astype(np.int64).clip(0, size)
         stops[edges == edges[:, -1:]] = size
         sources = np.repeat(np.tile(np.arange(edges.shape[1]), len(steps)), np.diff(stops, prepend=0).ravel())
         order = np.argsort(keyed.hashes(key, (steps << 24) + np.arange(size)), axis=1)

@@ -20,18 +20,14 @@ def sought(schedule: Schedule, known: State, step: int) -> Schedule:
         raise StateError(f"there is no step {step:,}: the stream has {schedule.end_step:,} steps")
     if schedule.finite:
         return Schedule(setup, schedule.state_at(step, 0, schedule.finite.ticks(step), {}))
-    known = next((state for state in (known, schedule.start) if state.step <= step), None) or _rewound(
-        schedule
-    )
+    known = next((state for state in (known, schedule.start) if state.step <= step), None) or _rewound(schedule)
     schedule = Schedule(setup, known)
     ticks = schedule.first_ticks
     for draw in schedule.draws(skip_until=step) if step else ():
         ticks = draw.ticks + draw.rows_per_cell() * schedule.stride
     with setup.reader() as reader:
         cells = schedule.own_cells
-        places = reader.map(
-            lambda cell: _replay(schedule, cell, int(ticks[cell]), reader), cells, setup.threads
-        )
+        places = reader.map(lambda cell: _replay(schedule, cell, int(ticks[cell]), reader), cells, setup.threads)
     return Schedule(setup, schedule.state_at(step, 0, ticks, dict(zip(cells, places, strict=True))))
 
 
@@ -39,9 +35,7 @@ def first_step(schedule: Schedule) -> list[Delivery]:
     """The rows of the step at which a schedule starts."""
     step, setup = schedule.start.step, schedule.setup
     if step >= schedule.end_step or schedule.timeline.is_skipped(step):
-        raise StateError(
-            f"step {step:,} is in `skip_steps`, or past the last of the stream's {schedule.end_step:,}"
-        )
+        raise StateError(f"step {step:,} is in `skip_steps`, or past the last of the stream's {schedule.end_step:,}")
     one = copy(schedule)
     one.end_step = step + 1
     with background.running(one, setup.threads) as parts:
@@ -64,6 +58,4 @@ def _replay(schedule: Schedule, cell: int, tick: int, reader: Reader) -> Place:
     (source, lane), place = schedule.lane_of(cell), schedule.first_places[cell]
     if place.tick >= tick:
         return place
-    return next(
-        found.place for found in schedule.lanes[source].slices(lane, place, reader) if found.stop >= tick
-    )
+    return next(found.place for found in schedule.lanes[source].slices(lane, place, reader) if found.stop >= tick)

@@ -23,9 +23,7 @@ class Source:
     documents: Documents
 
     @classmethod
-    def open(
-        cls, name: str, config: SourceConfig, recipe: Recipe, in_order: bool, reader: Reader
-    ) -> "Source":
+    def open(cls, name: str, config: SourceConfig, recipe: Recipe, in_order: bool, reader: Reader) -> "Source":
         path, objective, tokenizer = config.path, recipe.objective, recipe.tokenizer
         inputs: list[Format]
         if isinstance(path, str) and path.startswith("synthetic://"):

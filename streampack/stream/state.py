@@ -77,9 +77,7 @@ def _without_cursors(state: State) -> State:
 
 def _decode_one(given: Any) -> State:
     if not isinstance(given, Mapping) or not {"version", "step", "stream"} <= given.keys():
-        raise StateError(
-            "this is not a streampack state: pass what `state_dict` or `gather_state_dict` returned"
-        )
+        raise StateError("this is not a streampack state: pass what `state_dict` or `gather_state_dict` returned")
     if given["version"] != VERSION:
         raise StateError(f"the state has version {given['version']!r}; upgrade streampack to load it")
     try:

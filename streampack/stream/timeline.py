@@ -82,22 +82,16 @@ class Timeline:
         weights = np.tile(self._first_weights, (len(steps), 1))
         for start, phase in self._phases:
             if phase.weights is not None:
-                done = (
-                    np.clip((steps - start) / phase.ramp_steps, 0, 1) if phase.ramp_steps else steps >= start
-                )
+                done = np.clip((steps - start) / phase.ramp_steps, 0, 1) if phase.ramp_steps else steps >= start
                 weights = weights * (1 - done[:, None]) + self._shares(phase.weights) * done[:, None]
         return weights
 
     def largest_weights(self) -> np.ndarray:
-        return np.max(
-            [self._first_weights, *(self._shares(p.weights) for _, p in self._phases if p.weights)], axis=0
-        )
+        return np.max([self._first_weights, *(self._shares(p.weights) for _, p in self._phases if p.weights)], axis=0)
 
     def fingerprint(self, steps_begun: int) -> str:
         """Of the phases that have begun. The others are still the user's to change."""
         begun = [
-            (start, p.weights, p.ramp_steps, p.global_batch_size)
-            for start, p in self._phases
-            if start < steps_begun
+            (start, p.weights, p.ramp_steps, p.global_batch_size) for start, p in self._phases if start < steps_begun
         ]
         return keyed.digest(begun)

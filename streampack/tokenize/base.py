@@ -50,9 +50,7 @@ class Tokenizer(ABC):
     template: Template
     version: str | None = None  # changes with anything that could change an id; None if that cannot be told
     chat_template: str | None = None
-    stripping: Mapping[
-        int, tuple[bool, bool]
-    ] = {}  # which control tokens swallow white space, left and right
+    stripping: Mapping[int, tuple[bool, bool]] = {}  # which control tokens swallow white space, left and right
     first_position = 0  # RoBERTa's position ids start after its PAD id
     local_attention = 0  # the window of ModernBERT's local layers
 
@@ -113,9 +111,4 @@ class Tokenizer(ABC):
 
 
 def usual_roles(controls: Mapping[str, int]) -> dict[str, int]:
-    return {
-        role: controls[name]
-        for role, names in USUAL_NAMES.items()
-        for name in reversed(names)
-        if name in controls
-    }
+    return {role: controls[name] for role, names in USUAL_NAMES.items() for name in reversed(names) if name in controls}

@@ -85,9 +85,7 @@ class Gigatoken(FastEngine):
             return SpacedTokens(ids, marks), []
         joints = marks[ids[marks] == self._joint]
         if len(joints) == len(texts):
-            return SpacedTokens(ids, joints), np.unique(
-                joints.searchsorted(marks[ids[marks] > self._joint])
-            ).tolist()
+            return SpacedTokens(ids, joints), np.unique(joints.searchsorted(marks[ids[marks] > self._joint])).tolist()
         tokens, refused = self.encode([b"" if JOINT in text else text for text in texts])
         return tokens, refused + [index for index, text in enumerate(texts) if JOINT in text]
 
@@ -97,16 +95,12 @@ def _is_plain(token: dict[str, Any], is_nfc: bool) -> bool:
     if token["lstrip"] or token["rstrip"] or token["single_word"] or set(text) & set(JOINT.decode()):
         return False
     # NFC must neither make it out of other characters, nor merge its end with a mark.
-    is_stable = (
-        text.isascii() and not set(text) & set("K;`") and not (text[-1].isalpha() or text[-1] in "<=>")
-    )
+    is_stable = text.isascii() and not set(text) & set("K;`") and not (text[-1].isalpha() or text[-1] in "<=>")
     return is_stable or not (is_nfc and token["normalized"])
 
 
 def _numerals() -> list[str]:
     """Asked of tokenizers, whose Unicode tables are not Python's. All lie in the first two planes."""
     characters = [chr(point) for point in range(0x20000) if not 0xD800 <= point < 0xE000]
-    split = tokenizers.pre_tokenizers.Digits(individual_digits=True).pre_tokenize_str(
-        "ab".join(["", *characters, ""])
-    )
+    split = tokenizers.pre_tokenizers.Digits(individual_digits=True).pre_tokenize_str("ab".join(["", *characters, ""]))
     return [piece for piece, _ in split if len(piece) == 1]

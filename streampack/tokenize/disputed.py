@@ -54,9 +54,7 @@ class CodePoints:
         # Long texts are ruled out one by one, at memchr's speed. Short ones are quicker looked at together.
         suspects: Sequence[int] = range(len(texts))
         if len(texts) < _MANY_TEXTS:
-            suspects = sorted(
-                {i for lead in self._lead_bytes for i, text in enumerate(texts) if lead in text}
-            )
+            suspects = sorted({i for lead in self._lead_bytes for i, text in enumerate(texts) if lead in text})
             texts = [texts[i] for i in suspects]
         if not suspects:
             return []

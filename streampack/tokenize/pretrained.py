@@ -56,9 +56,7 @@ class PretrainedTokenizer(Tokenizer):
     def __init__(self, spec: Spec) -> None:
         self.size = max(spec.vocabulary.values()) + 1
         self.controls, self.roles, self.template = spec.controls, spec.roles, spec.template
-        self.stripping = {
-            t["id"]: (t["lstrip"], t["rstrip"]) for t in spec.private["added_tokens"] if t["special"]
-        }
+        self.stripping = {t["id"]: (t["lstrip"], t["rstrip"]) for t in spec.private["added_tokens"] if t["special"]}
         self.first_position = spec.first_position
         self.local_attention = spec.settings.get("local_attention", 0)
         self.chat_template = _default_chat_template(spec.settings.get("chat_template"))
@@ -91,11 +89,7 @@ class PretrainedTokenizer(Tokenizer):
                 log.debug("%s refuses this tokenizer: %s", kind.library, error)
                 continue
             if [ids.tolist() for ids in engine.encode(list(PROBES))[0].split()] == expected:
-                self._fast, self._fast_json, self._disputed = (
-                    kind,
-                    prepared.spec_json,
-                    CodePoints(prepared.disputed),
-                )
+                self._fast, self._fast_json, self._disputed = (kind, prepared.spec_json, CodePoints(prepared.disputed))
                 self._idle.append(_Instance(engine))
                 del self._reference  # it is large, and is made again if a document needs it
                 return f"{kind.library} {metadata.version(kind.library)}{kind.note}"
@@ -121,9 +115,7 @@ class PretrainedTokenizer(Tokenizer):
         if not indices:
             return tokens
         sequences = tokens.split()
-        for index, ids in zip(
-            indices, self._reference.encode([texts[i] for i in indices]).split(), strict=True
-        ):
+        for index, ids in zip(indices, self._reference.encode([texts[i] for i in indices]).split(), strict=True):
             sequences[index] = ids
         return Tokens.join(sequences)
 
@@ -174,9 +166,7 @@ class PretrainedTokenizer(Tokenizer):
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {
-            name: value
-            for name, value in vars(self).items()
-            if name not in ("_reference", "_original", "_continuing")
+            name: value for name, value in vars(self).items() if name not in ("_reference", "_original", "_continuing")
         }
         return {**kept, "_idle": []}
 

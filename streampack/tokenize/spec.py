@@ -72,9 +72,7 @@ def _read(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         )
     settings = {}
     for name in _SIDE_FILES:
-        settings.update(
-            {key: value for key, value in json.loads(fetch(name) or "{}").items() if value is not None}
-        )
+        settings.update({key: value for key, value in json.loads(fetch(name) or "{}").items() if value is not None})
     if chat_template := fetch("chat_template.jinja"):
         settings["chat_template"] = chat_template.decode()
     return json.loads(found), settings
@@ -85,9 +83,7 @@ def _model_config(name: str) -> dict[str, Any]:
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(OSError, ValueError, TypeError):
-        path = (
-            Path(name, "config.json") if os.path.isdir(name) else try_to_load_from_cache(name, "config.json")
-        )
+        path = Path(name, "config.json") if os.path.isdir(name) else try_to_load_from_cache(name, "config.json")
         return dict(json.loads(Path(path).read_bytes()))  # type: ignore[arg-type]
     return {}
 
@@ -121,12 +117,7 @@ def _describe(original: dict[str, Any], settings: dict[str, Any], framing: tuple
         names = [name["content"] if isinstance(name, dict) else name for name in names]
         return next((vocabulary[name] for name in names if name in vocabulary), None)
 
-    roles = {
-        "bos": named("bos", "cls"),
-        "eos": named("eos", "sep"),
-        "pad": named("pad"),
-        "mask": named("mask"),
-    }
+    roles = {"bos": named("bos", "cls"), "eos": named("eos", "sep"), "pad": named("pad"), "mask": named("mask")}
     control_ids = {*roles.values(), *template.prefix, *template.suffix, named("unk")}
     control_ids |= {t["id"] for t in added if t["special"] or t["id"] in framing or t["content"] in framing}
     # A single character is text first: CLIP pads with "!".
@@ -163,9 +154,7 @@ def _template(processor: dict[str, Any] | None) -> Template:
                 groups.append([])
             else:  # tokenizers 1.x writes the ids in place
                 groups[-1] += (
-                    processor["special_tokens"][item["SpecialToken"]["id"]]
-                    if "SpecialToken" in item
-                    else item
+                    processor["special_tokens"][item["SpecialToken"]["id"]] if "SpecialToken" in item else item
                 )["ids"]
         return [*groups, []]
 

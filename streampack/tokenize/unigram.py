@@ -11,14 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from streampack.tokenize.engines import (
-    JOINT,
-    FastEngine,
-    Prepared,
-    Reference,
-    added_token,
-    ordinary_added_tokens,
-)
+from streampack.tokenize.engines import JOINT, FastEngine, Prepared, Reference, added_token, ordinary_added_tokens
 from streampack.tokens import Tokens, lengths_of, offsets_of
 
 _WORDS_PER_TEXT = 256  # longer texts are slower for each word, and leave tokenizers' threads idle
@@ -51,9 +44,7 @@ class WordCache(FastEngine):
     def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
         refused = [index for index, text in enumerate(texts) if JOINT in text]
         # After a line end, as at the start of a text, marks stand alone. So a first word is given one.
-        words = [
-            (b"\n" + text).replace(b"\n", b" \n").split(b" ") if JOINT not in text else [] for text in texts
-        ]
+        words = [(b"\n" + text).replace(b"\n", b" \n").split(b" ") if JOINT not in text else [] for text in texts]
         if new := list(set().union(*words).difference(self._known)):
             self._learn(new)
         look_up = self._known.__getitem__
@@ -70,6 +61,4 @@ class WordCache(FastEngine):
             else np.array(self._reference.encode_one(texts[0]), np.uint32)
         )
         data, joints = ids.tobytes(), [-4, *(4 * np.flatnonzero(ids == self._joint)).tolist()]
-        self._known.update(
-            zip(words, (data[start + 4 : stop] for start, stop in pairwise(joints)), strict=True)
-        )
+        self._known.update(zip(words, (data[start + 4 : stop] for start, stop in pairwise(joints)), strict=True))

@@ -4,13 +4,7 @@ import json
 from typing import Any
 
 from streampack.tokenize import disputed
-from streampack.tokenize.engines import (
-    IS_TOKENIZERS_1,
-    FastEngine,
-    Prepared,
-    Reference,
-    ordinary_added_tokens,
-)
+from streampack.tokenize.engines import IS_TOKENIZERS_1, FastEngine, Prepared, Reference, ordinary_added_tokens
 from streampack.tokens import Tokens
 
 
@@ -27,9 +21,7 @@ class Nanotoken(FastEngine):
             or ordinary_added_tokens(spec)
         ):
             return None
-        return Prepared(
-            json.dumps({**spec, "added_tokens": []}), disputed.NEW_PUNCTUATION if IS_TOKENIZERS_1 else ""
-        )
+        return Prepared(json.dumps({**spec, "added_tokens": []}), disputed.NEW_PUNCTUATION if IS_TOKENIZERS_1 else "")
 
     def __init__(self, spec_json: str) -> None:
         import nanotoken
