@@ -80,6 +80,17 @@ def documents(source, **settings):
     return [bytes(text).decode() for is_text, text in groupby(ids, lambda token: token < BOS) if is_text]
 
 
+PICTURED = ["aaaaa", "bbbb", "c", "dddddddddd", "ee"]
+
+
+def picture(texts=PICTURED, seq_len=10, **settings):
+    """The rows of a pass, as docs/packing.md draws them."""
+    marks = {BOS: "[", EOS: "]", PAD: "_"}
+    batches = dataset(texts, seq_len=seq_len, **{"batch_size": 1, "shuffle": False, **settings})
+    rows = [row for batch in batches for row in batch.original_ids.tolist()]
+    return ["".join(marks.get(token) or chr(token) for token in row) for row in rows]
+
+
 def plain(batch):
     return batch.step, {key: value.tolist() if torch.is_tensor(value) else value for key, value in batch.items()}
 

@@ -1,4 +1,4 @@
-"""Each packing gives the rows that docs/packing.md draws, loses no token uncounted, and keeps the promises."""
+"""Each packing loses no token uncounted, and keeps the promises. test_docs.py checks the manual's pictures."""
 
 import random
 from itertools import pairwise
@@ -9,12 +9,14 @@ import torch
 from helpers import (
     BERT,
     GPT2,
+    PICTURED,
     Integers,
     check_promises,
     counting_documents,
     dataset,
     global_rows,
     make_texts,
+    picture,
     tiny_model,
     write_id_files,
 )
@@ -23,61 +25,27 @@ from hypothesis import strategies as st
 
 from streampack import ConfigError, DataError
 
-MARKS = {256: "[", 257: "]", 258: "_"}
-
-
-def picture(texts, seq_len=10, **settings):
-    batches = dataset(texts, seq_len=seq_len, **{"batch_size": 1, "shuffle": False, **settings})
-    rows = [row for batch in batches for row in batch.original_ids.tolist()]
-    return ["".join(MARKS.get(token) or chr(token) for token in row) for row in rows]
-
-
-TEXTS = ["aaaaa", "bbbb", "c", "dddddddddd", "ee"]
-
 
 @pytest.mark.parametrize(
     ("settings", "rows"),
     [
-        ({}, ["[aaaaa][bb", "bb][c][ddd", "ddddddd][e", "e]________"]),
-        ({"bos": False}, ["aaaaa]bbbb", "]c]ddddddd", "ddd]ee]___"]),
-        ({"bos": False, "eos": False}, ["aaaaabbbbc", "dddddddddd", "ee________"]),
         ({"pad": "<eos>", "seq_len": 20}, ["[aaaaa][bbbb][c][ddd", "ddddddd][ee]]]]]]]]]"]),
-        ({"packing": "greedy"}, ["[aaaaa]___", "[bbbb][c]_", "[ddddddddd", "d][ee]____"]),
-        (
-            {"packing": {"kind": "greedy", "overflow": "truncate"}},
-            ["[aaaaa]___", "[bbbb][c]_", "[dddddddd]", "[ee]______"],
-        ),
         (
             {"packing": {"kind": "greedy", "overflow": "drop", "max_docs": 1}},
             ["[aaaaa]___", "[bbbb]____", "[c]_______", "[ee]______"],
         ),
-        ({"packing": "none", "batch_size": 2}, ["[aaaaa]", "[bbbb]_", "[c]_______", "[ddddddddd", "d]__", "[ee]"]),
         ({"packing": {"kind": "none", "pad_to": 4, "overflow": "drop"}}, ["[aaaaa]_", "[bbbb]__", "[c]_", "[ee]"]),
-        ({"packing": {"kind": "window", "stride": 8}}, ["[aaaaa][bb", "bbbb][c][d", "[ddddddddd", "ddd][ee]__"]),
-        (
-            {"packing": {"kind": "concat", "contiguous": True}, "batch_size": 2},
-            ["[aaaaa][bb", "ddddddd][e", "bb][c][ddd", "e]________"],
-        ),
-        ({"objective": "mlm"}, ["[aaaaa]bb]", "[bb]c]ddd]", "[ddddddd]_", "[ee]______"]),
         ({"objective": "mlm", "packing": "greedy"}, ["[aaaaa]___", "[bbbb]c]__", "[dddddddd]", "[dd]ee]___"]),
-        (
-            {"objective": {"kind": "mlm", "isolate": True}, "packing": "greedy"},
-            ["[aaaaa]___", "[bbbb][c]_", "[dddddddd]", "[dd][ee]__"],
-        ),
     ],
 )
-def test_the_rows_of_each_packing(settings, rows):
-    assert picture(TEXTS, **settings) == rows
-
-
-def test_best_fit_fills_rows_with_whole_documents():
-    assert sorted(picture(TEXTS, packing="best_fit")) == ["[c][aaaaa]", "[ddddddddd", "[ee][bbbb]", "d]________"]
+def test_rows_that_the_manual_does_not_draw(settings, rows):
+    assert picture(**settings) == rows
 
 
 @pytest.mark.parametrize(
     ("options", "rows"),
     [
-        ({}, ["[One. Two!]_____", "[ A third.]Hi.]_", "[\nA very long li]"[:15] + "]", "[ine]e.g. it]___"]),
+        ({}, ["[One. Two!]_____", "[ A third.]Hi.]_", "[\nA very long l]", "[ine]e.g. it]___"]),
         (
             {"across_documents": False},
             [
@@ -105,9 +73,10 @@ def test_sentences(options, rows):
         ["यह घर।", " वह पेड़॥", " हाँ जी"],
         ["كيف حالك؟", " أنا بخير.", " شكرا لك"],
         ['He said "go."', " Then he left."],
+        ["Hello there.", " A line that\nwraps,\r\nand ends", "\nA heading line"],
     ],
 )
-def test_sentence_ends_in_other_scripts(sentences):
+def test_where_sentences_end(sentences):
     seq_len = max(len(sentence.encode()) for sentence in sentences) + 4
     rows = global_rows([dataset(["".join(sentences)], seq_len=seq_len, batch_size=1, packing="sentences")])
     assert [bytes(row[2][1:-1]).decode() for row in rows] == sentences
@@ -276,7 +245,7 @@ def test_contiguous_rows_continue_in_an_endless_stream(tmp_path):
 
 def test_overflow_error_names_the_document():
     with pytest.raises(DataError, match=r"index 3: it has 10 tokens, and a row has room for 8"):
-        picture(TEXTS, packing={"kind": "best_fit", "overflow": "error"})
+        picture(packing={"kind": "best_fit", "overflow": "error"})
 
 
 @pytest.mark.parametrize("end", [{"steps": 7}, {"epochs": 2}])
@@ -320,4 +289,4 @@ def test_each_mode_keeps_the_promises(shards, options, end):
 )
 def test_combinations_that_make_no_sense_are_refused(options):
     with pytest.raises(ConfigError):
-        dataset(TEXTS, **options)
+        dataset(PICTURED, **options)

@@ -73,6 +73,10 @@ def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
     for at in np.flatnonzero(data[line_ends - 1] <= ord(" ")).tolist():
         start = int(line_ends[at - 1]) if at else 0
         line_ends[at] = start + len(text[start : line_ends[at]].rstrip())
+    if unit == "sentence":  # a line that was wrapped inside a sentence
+        before = data[line_ends - 1]
+        is_open = _is_lower_case(before | 0x20) | (before == ord(","))
+        line_ends = line_ends[~(is_open & _is_lower_case(data[line_ends + 1 + (data[line_ends] == ord("\r"))]))]
     found = [document_starts, line_ends]
     if unit == "sentence":
         may_end = np.flatnonzero((data == ord(".")) | (data == ord("!")) | (data == ord("?")) | (data >= 0xD8))
@@ -81,9 +85,13 @@ def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
             stops = (may_end + sizes)[sizes > 0]
             for _ in range(3):
                 stops += _sizes_of(_CLOSERS + _ENDS, words[stops])
-            is_lower_case = data[stops + 1] - np.uint8(ord("a")) < 26  # as after "e.g."
-            found.append(stops[(data[stops] <= ord(" ")) & ~is_lower_case] if needs_space else stops)
+            goes_on = _is_lower_case(data[stops + 1])  # as after "e.g."
+            found.append(stops[(data[stops] <= ord(" ")) & ~goes_on] if needs_space else stops)
     return distinct(np.minimum(np.concatenate(found), document_starts[-1]))
+
+
+def _is_lower_case(data: np.ndarray) -> np.ndarray:
+    return data - np.uint8(ord("a")) < 26
 
 
 def _sizes_of(characters: str, words: np.ndarray) -> np.ndarray:

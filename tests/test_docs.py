@@ -1,0 +1,166 @@
+"""The manual says what the code does: its examples run, and its tables agree with the schema."""
+
+import ast
+import json
+import re
+import runpy
+import shlex
+import shutil
+from typing import get_args
+
+import msgspec
+import pytest
+import yaml
+from helpers import ROOT, cli, dataset, picture
+
+from streampack import PackedDataset
+from streampack.config import Config, Phase, Reading, SourceConfig, make_config, read_yaml
+from streampack.formats import BY_EXTENSION
+from streampack.objectives import AnyObjective, Causal, Chat, Objective
+from streampack.packing import AnyPacking
+from streampack.shards.manifest import Manifest, ShardEntry
+from streampack.stream.state import State
+
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
+# They share the demo's folder, and the trainers among them leave global state behind.
+pytestmark = pytest.mark.xdist_group("docs")
+
+
+def text_of(page):
+    return PAGES[page].read_text("utf-8")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", text_of(page), re.MULTILINE | re.DOTALL)
+
+
+def section(page, heading):
+    return re.search(rf"^#+ {re.escape(heading)}\n(.*?)(?=^#|\Z)", text_of(page), re.MULTILINE | re.DOTALL)[1]
+
+
+def tables(text, first_column):
+    found = re.findall(rf"^\| {first_column} \|.*\n.*\n((?:\|.*\n)+)", text, re.MULTILINE)
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for table in found for line in table.splitlines()]
+
+
+def names(rows):
+    return {name for row in rows for name in re.findall(r"`(.*?)`", row[0])}
+
+
+def defaults(schema, inherited=None):
+    def shown(field):
+        if field.required:
+            return "required"
+        value = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+        return f"`{json.dumps(getattr(value, 'kind', value))}`"
+
+    others = inherited.__struct_fields__ if inherited else ()
+    return {f"`{field.name}`": shown(field) for field in msgspec.structs.fields(schema) if field.name not in others}
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A working directory as `make demo` leaves it."""
+    folder = tmp_path_factory.mktemp("checkout")
+    shutil.copytree(ROOT / "configs", folder / "configs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        runpy.run_path(ROOT / "tools/demo.py")["make_data"]()
+        yield folder
+
+
+def test_the_demo_prints_a_decoded_batch_and_a_speed(checkout, capsys):
+    runpy.run_path(ROOT / "tools/demo.py", run_name="__main__")
+    printed = capsys.readouterr().out
+    assert "'input_ids': (8, 2048)" in printed
+    assert re.search(r"4,915,200 tokens at [\d,]+ tokens/s", printed)
+
+
+@pytest.mark.parametrize("config", CONFIGS, ids=lambda path: path.stem)
+def test_every_config_runs_to_its_end(checkout, config):
+    data = PackedDataset.from_config(config)
+    targets = [batch.num_targets for batch in data]
+    assert len(targets) == len(data) and sum(targets) > len(data)
+    assert any(config.name in text_of(page) for page in PAGES)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples_run(checkout, page):
+    scope = {"__name__": "example"}
+    for number, block in enumerate(blocks(page, "python"), 1):
+        exec(compile(block, f"example {number} of {page}.md", "exec"), scope)
+
+
+def test_commands_run(checkout):
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("streampack ")]
+    assert {command[0] for command in commands} == {"shard", "verify", "preview", "stats", "trace", "bench"}
+    for command in commands:
+        assert cli(*command) == 0, command
+
+
+def test_yaml_examples_are_valid(checkout):
+    examples = [block for page in PAGES for block in blocks(page, "yaml")]
+    assert examples
+    for example in examples:
+        (checkout / "example.yaml").write_text(example)
+        config = make_config(read_yaml("example.yaml", {}))
+        if "://" not in str(config.source):
+            assert sum(1 for _ in PackedDataset.from_config("example.yaml"))
+
+
+SCHEMAS = [
+    (text_of("settings"), "setting", defaults(Config)),
+    (section("settings", "Reading"), "setting", defaults(Reading)),
+    (section("recipes", "Mixing"), "option", defaults(SourceConfig, Reading)),
+    (section("recipes", "Phases"), "option", defaults(Phase)),
+    (section("recipes", "Chat"), "option", defaults(Chat, Causal)),
+    (section("packing", "Objectives"), "option", defaults(Objective)),
+    *(
+        (section("packing", f"`{mode.__struct_config__.tag}`"), "option", defaults(mode, Objective))
+        for mode in {*get_args(AnyPacking), *get_args(AnyObjective)} - {Chat}
+    ),
+]
+
+
+def test_every_setting_is_listed_with_its_default():
+    for text, first_column, expected in SCHEMAS:
+        assert {row[0]: row[1] for row in tables(text, first_column)} == expected
+
+
+def test_counts_extensions_and_stored_fields_are_all_listed():
+    assert names(tables(text_of("settings"), r"in `stats\(\)`")) == set(dataset(["a"]).stats())
+    assert names(row[1:] for row in tables(text_of("sources"), "format")) - {"save_to_disk"} == set(BY_EXTENSION)
+    for first_column, schema in [("field", Manifest), ("field of an entry", ShardEntry), ("field of `stream`", State)]:
+        assert names(tables(text_of("formats"), first_column)) == set(schema.__struct_fields__)
+
+
+@pytest.mark.parametrize(("settings", "rows"), tables(text_of("packing"), "settings"))
+def test_pictures_show_the_real_rows(settings, rows):
+    assert picture(**yaml.safe_load(f"{{{settings.strip('`')}}}")) == re.findall(r"`(.*?)`", rows)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", text_of(page)):
+        path = PAGES[page].parent / target if target else PAGES[page]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_imports_point_down_the_layout():
+    layout = tables(text_of("architecture"), "module")
+    levels = {name.rstrip("/"): level for level, row in enumerate(layout) for name in names([row])}
+    for path in (ROOT / "streampack").rglob("*.py"):
+        owner = path.relative_to(ROOT / "streampack").parts[0].removesuffix(".py")
+        if owner.startswith("__"):
+            continue
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    top, inner, *_ = f"{getattr(node, 'module', '')}.{alias.name}.".lstrip(".").split(".")
+                    assert top != "torch" or levels[owner] < 2, path
+                    assert top != "streampack" or levels[inner] >= levels[owner], (path, inner)
