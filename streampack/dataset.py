@@ -150,7 +150,7 @@ class PackedDataset(IterableDataset[Batch]):
                 deliveries = progress.deliveries(running.enter_context(producing()), turn, num_turns)
                 batches = chain.from_iterable(map(delivered_batches, deliveries))
             for batch in batches:
-                progress.give(*batch.origin, batch.details.rows.size)
+                progress.give(*batch.origin, batch.details.rows.shape)
                 yield batch
 
     def current_schedule(self) -> Schedule:

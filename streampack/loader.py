@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from streampack.dataset import PackedDataset
 
 _SLOT_TOKENS = 1 << 20  # for all workers together: those of a usual draw
+_PARTS_AHEAD = 4  # with fewer, a worker idles while another refills a buffer
 _OPTIONS = ("persistent_workers", "multiprocessing_context", "prefetch_factor", "worker_init_fn", "timeout")
 
 
@@ -44,15 +45,15 @@ class Loader:
         self._device = None if device is None else torch.device(device)
         self._pin_memory = pin_memory and torch.accelerator.is_available()
         if num_workers:
-            # Its own generator, so that starting workers does not move the trainer's random state.
+            options["prefetch_factor"] = options.get("prefetch_factor") or _PARTS_AHEAD
             # One slot for each part that a worker may have on its way, and for those being read and written.
-            self._slots = _Slots(num_workers, (options.get("prefetch_factor") or 2) + 2)
+            self._slots = _Slots(num_workers, options["prefetch_factor"] + 2)
             self._workers = DataLoader(
                 _Parts(dataset, self._slots),
                 None,
                 num_workers=num_workers,
                 collate_fn=_unchanged,
-                generator=torch.Generator(),
+                generator=torch.Generator(),  # so that starting workers does not move the trainer's random state
                 **options,
             )
 

@@ -79,8 +79,9 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 
 def gather(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """values[start : start + length] for each pair, end to end, in a new array."""
-    if not are_long(lengths):
-        return values[ranges(starts, lengths)]
+    if not are_long(lengths):  # a few thousand at a time, so that their indices stay in the CPU's cache
+        parts = (slice(first, first + 2048) for first in range(0, max(1, len(starts)), 2048))
+        return np.concatenate([values[ranges(starts[part], lengths[part])] for part in parts])
     stops = (starts + lengths).tolist()
     return np.concatenate([values[start:stop] for start, stop in zip(starts.tolist(), stops, strict=True)])
 

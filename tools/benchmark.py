@@ -71,10 +71,7 @@ class Benchmark:
         return output
 
     def _engine(self, source, tokenizer):
-        return self.typical(lambda: measure("engine", source=source, tokenizer=tokenizer))
-
-    def typical(self, run):
-        return sorted((run() for _ in range(self.arguments.repeats)), key=rate)[self.arguments.repeats // 2]
+        return measure("engine", source=source, tokenizer=tokenizer)
 
     def derived(self, name, texts):
         if not (path := self.folder / f"{name}.jsonl").exists():
@@ -88,7 +85,7 @@ class Benchmark:
         return self.sharded(self.derived("short", (t[at : at + 200] for t in texts for at in range(0, len(t), 200))))
 
     def cell(self, label, source=None, shards=None, cores=1, passes=1, **changes):
-        """About one pass over `source`, whose texts are those of `shards`."""
+        """About one pass over `source`, whose texts are those of `shards`, in turns with the bare engine."""
         settings, shards = {**MAIN, **changes}, shards or source or self.shards
         bare = self.engine(shards, settings["tokenizer"])
         steps = bare["tokens"] // (settings["seq_len"] * settings.get("global_batch_size", settings["batch_size"]))
@@ -96,11 +93,14 @@ class Benchmark:
             flags = [f"--set={name}={json.dumps(value)}" for name, value in settings.items()]
             steps = json.loads(streampack("stats", shards, "--json", *flags)[0])["planned_steps"]
         settings["steps"] = max(1, steps * passes)
-        found = self.typical(lambda: measure("stream", cores, source=source or shards, **settings))
-        share = f"{rate(found) / rate(bare):5.0%} of {rate(bare):5.1f}"
+        rounds = [
+            (measure("stream", cores, source=source or shards, **settings), self._engine(shards, settings["tokenizer"]))
+            for _ in range(self.arguments.repeats)
+        ]
+        found = sorted((ours for ours, _ in rounds), key=rate)[len(rounds) // 2]
+        share = median(rate(ours) / rate(engine) for ours, engine in rounds)
         details = f"{found['first']:6.2f} s first {found['memory']:6.0f} MB" if "first" in found else ""
-        print(f"  {label:36} {rate(found):6.1f} M tokens/s {share}  {details}", flush=True)
-        return found
+        print(f"  {label:36} {rate(found):6.1f} M tokens/s {share:5.0%} of the engine {details}", flush=True)
 
     def main(self):
         """Ours, the engine and the peers take turns, so that the machine's drift falls on all alike."""
@@ -204,6 +204,7 @@ class Benchmark:
         """Run it again with tokenizers 1.x first on PYTHONPATH for that version."""
         for name in FAMILIES:
             self.cell(f"{name.partition('/')[2][:12]}: {self.engine(self.shards, name)['engine'][:22]}", tokenizer=name)
+            print(f"  {'  tokenizers alone':36} {rate(measure('reference', source=self.shards, tokenizer=name)):6.1f}")
 
     def shapes(self):
         for seq_len, batch_size, size in [(128, 8, 8), (128, 64, 512), (2048, 8, 512), (16384, 8, 8), (131072, 1, 8)]:
@@ -260,6 +261,13 @@ class Benchmark:
             seconds = streampack("shard", self.corpus, "-o", tempfile.mkdtemp(dir=self.folder), cores=cores)[1]
             print(f"  shard on {cores} cores: {seconds:.2f} s, {megabytes / seconds:.0f} MB/s")
         print("  webdataset's ShardWriter:", measure("shard_writer", source=self.shards))
+        lines = self.derived("all", read_texts(self.corpus)).read_bytes()
+        for copies in (10, 100):
+            with tempfile.TemporaryDirectory(dir=self.folder) as folder:
+                Path(folder, "large.jsonl.zst").write_bytes(zstandard.compress(lines) * copies)
+                for cores in (1, len(CORES))[: 2 if copies == 10 else 1]:
+                    found = measure("sharder", cores, source=f"{folder}/large.jsonl.zst", output=f"{folder}/{cores}")
+                    print(f"  shard {copies} copies in one file on {cores} cores:", found)
         stream = [self.shards, "--tokenizer", GPT2, "--steps", 1000]
         for command in (
             ["--help"],
@@ -273,6 +281,10 @@ class Benchmark:
             seconds = streampack(*command, cores=len(CORES))[1]
             print(f"  {command[0]}{' --exact' * ('--exact' in command)}: {seconds:.2f} s")
 
+    def waste(self):
+        for corpus in self.arguments.corpora:
+            print(f"  {Path(corpus).name}:", measure("waste", source=self.sharded(corpus), tokenizer=GPT2))
+
     def resume(self):
         print("  by step:", measure("resume", source=self.shards, **MAIN))
         print("  planning 1 of 512 ranks on 2.5 TB:", measure("planning"))
@@ -281,25 +293,13 @@ class Benchmark:
         print(" ", measure("soak", 2, source=self.shards, num_tokens=5 * 10**9, **MAIN))
 
 
-GROUPS = [
-    "main",
-    "corpora",
-    "formats",
-    "packings",
-    "objectives",
-    "tokenizers",
-    "shapes",
-    "paths",
-    "mixes",
-    "remote",
-    "commands",
-    "resume",
-    "soak",
-]
+GROUPS = (
+    "main corpora formats packings objectives tokenizers shapes paths mixes remote commands waste resume soak".split()
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("corpora", nargs="+", help="the first serves all groups, and the others the `corpora` group")
+    parser.add_argument("corpora", nargs="+", help="the first serves all groups, and the others `corpora` and `waste`")
     parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "all"], default=["main"])
     parser.add_argument("--peer", action="append", default=[], metavar="COMMAND")
     parser.add_argument("--repeats", type=int, default=3, help="the median is shown")

@@ -35,6 +35,14 @@ def engine(source, tokenizer, **_):
     return {"tokens": tokens, "seconds": time.perf_counter() - began, "engine": loaded.engine}
 
 
+def reference(source, tokenizer, **_):
+    """The installed `tokenizers` alone, on the first tenth of the texts."""
+    texts, loaded = read_texts(source), load_tokenizer(tokenizer)._reference
+    texts, began = texts[: len(texts) // 10], time.perf_counter()
+    tokens = sum(len(loaded.encode(texts[first : first + 64]).ids) for first in range(0, len(texts), 64))
+    return {"tokens": tokens, "seconds": time.perf_counter() - began}
+
+
 def peak_mb():
     """Not getrusage's, which a process inherits from its parent."""
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
@@ -190,6 +198,36 @@ def shard_writer(source, **_):
             for number, text in enumerate(texts):
                 writer.write({"__key__": str(number), "txt": text})
         return {"MB/s": round(sum(map(len, texts)) / (time.perf_counter() - began) / 1e6, 1)}
+
+
+def sharder(source, output):
+    """The memory is that of the one process that reads, and with one core also writes."""
+    from streampack.cores import usable_cores
+    from streampack.sharder.job import Options, shard
+
+    began = time.perf_counter()
+    manifest, _ = shard([source], output, Reading(), Options(workers=usable_cores()))
+    rate = sum(entry.text_bytes for entry in manifest.shards) / (time.perf_counter() - began)
+    return {"MB/s": round(rate / 1e6), "peak MB": round(peak_mb())}
+
+
+def waste(source, tokenizer):
+    """Padding in one pass, less the last step's empty rows; and what eight ranks read, over what one does."""
+    from streampack import PackedDataset
+
+    def filled(**settings):
+        batches = PackedDataset(source, tokenizer=tokenizer, **settings)
+        masks = [mask[~mask[:, 0]] for mask in (batch.padding_mask for batch in batches)]
+        return round(1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks), 4)
+
+    def bytes_read(**settings):
+        dataset = PackedDataset(source, tokenizer=tokenizer, seq_len=2048, steps=1000, **settings)
+        return sum(1 for _ in dataset) and dataset.stats()["bytes_read"]
+
+    found = {f"best_fit {size}": filled(packing="best_fit", seq_len=size, batch_size=8) for size in (2048, 8192)}
+    found["sorted 32 x 512"] = filled(packing={"kind": "none", "sort_by_length": True}, seq_len=512, batch_size=32)
+    together = sum(bytes_read(batch_size=1, rank=rank, world_size=8) for rank in range(8))
+    return {"fill": found, "8 ranks' bytes": round(together / bytes_read(batch_size=8), 2)}
 
 
 def resume(source, **settings):

@@ -4,14 +4,15 @@ Chunks are cut by content, never by how the bytes happened to arrive. Saved curs
 """
 
 import bz2
-import gzip
 import lzma
 import sys
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
+
+from isal import igzip, isal_zlib  # three times as fast as zlib
 
 from streampack import keyed
 from streampack.config import Reading
@@ -27,9 +28,17 @@ else:
 CHUNK_BYTES = 256 << 10
 _INFLATION = 3  # about how much larger text is than its compressed form
 _SAMPLE_BYTES = 4 << 10
+_GZIP_READ_BYTES = 32 << 10
+
+_DAMAGE: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 # None stands for a line that holds no record, so that positions in a chunk stay line numbers.
 Chunk = Texts | list[Record | BadRecord | None]
+
+
+def _open_gzip(stream: Any) -> Any:
+    """In short reads. It asks for 512 KB, which every open file would hold, and a sample would count as used."""
+    return igzip.open(SimpleNamespace(read=stream.read, readinto=lambda to: stream.readinto(to[:_GZIP_READ_BYTES])))
 
 
 def _open_zstd(stream: Any) -> Any:
@@ -37,9 +46,9 @@ def _open_zstd(stream: Any) -> Any:
 
 
 DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    "gz": gzip.open,
-    "gzip": gzip.open,
-    "tgz": gzip.open,
+    "gz": _open_gzip,
+    "gzip": _open_gzip,
+    "tgz": _open_gzip,
     "zst": _open_zstd,
     "zstd": _open_zstd,
     "xz": lzma.open,
@@ -106,10 +115,9 @@ class FileFormat(Format):
 
     @contextmanager
     def reporting_damage(self, *errors: type[Exception]) -> Iterator[None]:
-        damage: tuple[type[Exception], ...] = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, *errors)
         try:
             yield
-        except damage as error:
+        except _DAMAGE + errors as error:
             raise DataError(f"{self.name} is cut or damaged: {error}. Restore it, or leave it out.") from None
 
 

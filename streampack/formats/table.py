@@ -18,7 +18,6 @@ _SEPARATORS = ",\t;|"
 _MOST_TITLE_ROWS = 20
 _OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
 _CLOSED_CELL = re.compile(_OPEN_CELL.pattern + '"')
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Table(TextFormat):
@@ -75,7 +74,9 @@ class Table(TextFormat):
     def _record(self, names: list[str], cells: list[str]) -> Record | BadRecord | None:
         if not any(cell.strip() for cell in cells):
             return None
-        if any(not cell.isascii() and _UNDECODED.search(cell) for cell in cells):
+        try:
+            "".join(cells).encode()
+        except UnicodeError:
             return BadRecord("it is not valid UTF-8; set `encoding` to the file's own, such as cp1252")
         if any(cells[len(names) :]) or len(cells) < len(names) - names.count(""):
             return BadRecord(f"it has {len(cells)} cells under {len(names)} columns; check its quotes and separators")

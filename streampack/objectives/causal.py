@@ -54,7 +54,7 @@ class Causal(Objective, tag="causal", frozen=True):
             if "position_ids" in batch:
                 # With a cache, transformers does not look for packed rows.
                 batch.update(next(boundaries), use_cache=False)
-            if may_be_empty and (batch["labels"] == self.ignore_index).all():
+            if may_be_empty and all((row == self.ignore_index).all() for row in batch["labels"]):
                 batch["num_items_in_batch"] = 1  # transformers then divides by this, not by zero
             yield batch
 

@@ -57,10 +57,9 @@ class Delivery:
         key = keyed.key(self.schedule.setup.config.seed, self.schedule.start.epoch, "rows")
         return keyed.hashes(key, (self.steps << 24) + self.slots)
 
-    def tally(self, num_rows: int, totals: list[list[int]]) -> None:
+    def tally(self, num_rows: int, width: int, totals: list[list[int]]) -> None:
         """Add the first rows to each source's [rows, tokens, documents]."""
-        seq_len = self.draw.span.seq_len
-        rows, sources = self.rows[:num_rows, :seq_len], self.sources[:num_rows]
+        rows, sources = self.rows[:num_rows, :width], self.sources[:num_rows]
         is_one_source = len(totals) == 1
         for source in [0] if is_one_source else set(sources.tolist()) - {-1}:
             own = rows if is_one_source else rows[sources == source]
@@ -76,6 +75,7 @@ class Progress:
         self.schedule = schedule
         self.delivery: Delivery | None = None
         self.num_rows = 0  # of that delivery, that the trainer has had
+        self._width = 0  # of the widest batch among those rows
         self.slots_given = 0
         self.wait_seconds = 0.0
         self._tally = [[0, 0, 0] for _ in schedule.lanes]
@@ -109,12 +109,13 @@ class Progress:
             for source, epochs in part.epochs.items():
                 self._epochs[source] = max(self._epochs[source], epochs)
 
-    def give(self, delivery: Delivery, num_rows: int, num_slots: int) -> None:
-        """The trainer has now had this many of the delivery's rows."""
+    def give(self, delivery: Delivery, num_rows: int, shape: tuple[int, ...]) -> None:
+        """With a batch of this shape, the trainer has now had this many of the delivery's rows."""
         if self.delivery and self.delivery is not delivery:
-            self.delivery.tally(self.num_rows, self._tally)
-        self.delivery, self.num_rows = delivery, num_rows
-        self.slots_given += num_slots
+            self.delivery.tally(self.num_rows, self._width, self._tally)
+            self._width = 0
+        self.delivery, self.num_rows, self._width = delivery, num_rows, max(self._width, shape[1])
+        self.slots_given += shape[0] * shape[1]
 
     def state(self) -> State:
         return self.delivery.state_after(self.num_rows) if self.delivery else self.schedule.start
@@ -122,7 +123,7 @@ class Progress:
     def stats(self) -> dict[str, Any]:
         tally = [totals.copy() for totals in self._tally]
         if self.delivery:
-            self.delivery.tally(self.num_rows, tally)
+            self.delivery.tally(self.num_rows, self._width, tally)
         sources = {}
         for number, lanes in enumerate(self.schedule.lanes):
             counts = self._counts[number].copy()

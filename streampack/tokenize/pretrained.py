@@ -22,7 +22,7 @@ from streampack.tokenize.engines import BYTE_OF_CHARACTER, FastEngine, Reference
 from streampack.tokenize.spec import Spec
 from streampack.tokenize.unigram import WordCache
 from streampack.tokenize.wordpiece import Nanotoken
-from streampack.tokens import Tokens
+from streampack.tokens import Tokens, offsets_of
 
 log = logging.getLogger("streampack")
 
@@ -114,10 +114,12 @@ class PretrainedTokenizer(Tokenizer):
     def _redone(self, tokens: Tokens, texts: list[bytes], indices: list[int]) -> Tokens:
         if not indices:
             return tokens
-        sequences = tokens.split()
-        for index, ids in zip(indices, self._reference.encode([texts[i] for i in indices]).split(), strict=True):
-            sequences[index] = ids
-        return Tokens.join(sequences)
+        indices = sorted(set(indices))
+        redone, lengths = self._reference.encode([texts[index] for index in indices]), tokens.lengths
+        lengths[indices] = redone.lengths
+        parts = np.split(tokens.ids, [edge for index in indices for edge in tokens.offsets[index : index + 2]])
+        parts[1::2] = redone.split()
+        return Tokens(np.concatenate(parts, dtype=np.uint32, casting="unsafe"), offsets_of(lengths))
 
     def encode_runs(self, texts: list[bytes], firsts: list[int]) -> Tokens:
         if self._continuing is None:
