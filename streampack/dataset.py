@@ -23,9 +23,10 @@ from streampack.mailbox import Mailbox
 from streampack.stream import background, state
 from streampack.stream.deliver import Progress
 from streampack.stream.produce import Part
-from streampack.stream.resume import Setup
+from streampack.stream.resume import resumed
 from streampack.stream.schedule import Schedule
 from streampack.stream.seek import first_step, sought
+from streampack.stream.setup import Setup
 from streampack.stream.state import State
 
 StateDict = dict[str, Any]
@@ -213,7 +214,7 @@ class PackedDataset(IterableDataset[Batch]):
         loaded: State = state.decode(states)
         if loaded.turn and not get_worker_info():
             raise StateError("this is one DataLoader worker's state: load it through its StatefulDataLoader")
-        self._start_at(Schedule(self._setup, self._setup.resumed(loaded)))
+        self._start_at(Schedule(self._setup, resumed(self._setup, loaded)))
 
     def at(self, step: int) -> list[Batch]:
         """This rank's batches of any step, without moving the position. Quick in a counted pass."""

@@ -96,6 +96,13 @@ def test_ids_are_the_templates_and_labels_are_the_assistants_turns(family):
         assert [part.strip() for part in learnt(tokenizer, labels).split(end)] == [*answers, ""]
 
 
+def test_a_hub_name_means_the_repositorys_own_tokenizer_json():
+    """AutoTokenizer may rebuild it by its class, and lose SmolLM2's rule for digits."""
+    chat = turns("List 12 things.", "Here:\n\n1. one\n\n2. two")
+    expected = PreTrainedTokenizerFast.from_pretrained(SMOLLM2).apply_chat_template(chat, return_dict=False)
+    assert rows([chat], SMOLLM2)[0][0] == expected
+
+
 def test_train_on():
     tokenizer, chat = AutoTokenizer.from_pretrained(SMOLLM2), turns("a", "b", "c", "d")
     found = {

@@ -137,7 +137,8 @@ class Benchmark:
         import pyarrow.parquet
 
         texts = read_texts(self.corpus)
-        table, lines = (pa.table({"text": [text.decode() for text in texts]}), self.derived("all", texts).read_bytes())
+        table = pa.table({"text": [text.decode() for text in texts]})
+        lines = self.derived("all", texts).read_bytes()
 
         def write_tar(path):
             with tarfile.open(path, "w") as archive:

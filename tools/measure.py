@@ -148,11 +148,9 @@ def soak(source, num_tokens, **settings):
         letters[:, 0] = ord(" ")
         return {"text": record["text"] + letters.tobytes().decode()}
 
-    dataset, process, samples = (
-        PackedDataset(source, transform=with_new_words, num_tokens=num_tokens, **settings),
-        psutil.Process(),
-        [],
-    )
+    dataset = PackedDataset(source, transform=with_new_words, num_tokens=num_tokens, **settings)
+    process = psutil.Process()
+    samples = []
     began = time.perf_counter()
     for batch in dataset:
         if batch.step % 200 == 199:

@@ -10,9 +10,10 @@ from streampack.cli.arguments import given_settings
 from streampack.config import Config, make_config, read_yaml
 from streampack.errors import StateError
 from streampack.stream import state
-from streampack.stream.resume import Setup
+from streampack.stream.resume import resumed
 from streampack.stream.schedule import Schedule
 from streampack.stream.seek import sought
+from streampack.stream.setup import Setup
 
 _FOR_A_SOURCE = {"tokenizer": "bytes", "seq_len": 2048, "batch_size": 8}
 
@@ -43,5 +44,5 @@ def schedule_at_step(arguments: Namespace, settings: dict[str, Any]) -> Schedule
         saved = state.decode(saved.get("data", saved) if isinstance(saved, dict) else saved)
         saved.rows = 0  # its cursors are those of its step's start, which any topology can take
     setup, _ = whole_setup(settings, saved is not None)
-    schedule = Schedule(setup, setup.resumed(saved) if saved else setup.beginning())
+    schedule = Schedule(setup, resumed(setup, saved) if saved else setup.beginning())
     return schedule if arguments.step is None else sought(schedule, schedule.start, arguments.step)

@@ -29,7 +29,8 @@ def run(arguments: Namespace) -> None:
     sources = {lanes.source.name: _figures(lanes, found, size, world_size) for lanes, found in surveys}
     rows = np.array([figures["rows"] for figures in sources.values()])
     if config.epochs:
-        steps, epochs = (timeline.step_after(config.epochs * rows.sum() * config.seq_len), [config.epochs] * len(rows))
+        steps = timeline.step_after(config.epochs * rows.sum() * config.seq_len)
+        epochs = [config.epochs] * len(rows)
     else:
         steps = config.steps or timeline.step_after(config.num_tokens or 0)
         epochs = (_planned_rows(timeline, steps) / rows).round(3).tolist()
@@ -49,15 +50,8 @@ def _figures(lanes: Lanes, found: survey.Survey, global_batch_size: int, world_s
     counts, recipe, layout = found.counts, lanes.recipe, lanes.layout
     rows = counts["ticks"] / recipe.ticks_per_row
     is_stream = counts["packed_tokens"] == counts["ticks"]
-    names = (
-        "documents",
-        "tokens",
-        "cut_documents",
-        "dropped_documents",
-        "filtered_records",
-        "empty_records",
-        "bad_records",
-    )
+    record_counts = ("filtered_records", "empty_records", "bad_records")
+    names = ("documents", "tokens", "cut_documents", "dropped_documents", *record_counts)
     return {
         **{name: round(counts[name] * found.scale) for name in names},
         "rows": ceil(rows * found.scale),

@@ -97,7 +97,9 @@ class Units:
             for number in (numbers[0], numbers[-1])
         )
         part = copy(self)
-        part.inputs, part._firsts, part.sizes = (self.inputs[first - 1 : last], self._firsts[first - 1 : last], None)
+        part.inputs = self.inputs[first - 1 : last]
+        part._firsts = self._firsts[first - 1 : last]
+        part.sizes = None
         return part
 
     def share(self, number: int, indices: np.ndarray) -> np.ndarray | None:

@@ -38,7 +38,8 @@ class Table(TextFormat):
         num_rows = titles + 1
         yield from [(None, 0)] * num_rows
         try:
-            rest, is_spaced = (chain(head[num_rows:], lines), head[titles].count(separator + " ") == len(names) - 1 > 0)
+            rest = chain(head[num_rows:], lines)
+            is_spaced = head[titles].count(separator + " ") == len(names) - 1 > 0
             rows = csv.reader(rest, delimiter=separator, strict=True, skipinitialspace=is_spaced)
             for cells in _tab_rows(rest, len(names)) if separator == "\t" else rows:
                 num_rows += 1
@@ -50,15 +51,7 @@ class Table(TextFormat):
     def _header(self, head: list[str], fields: tuple[str, ...]) -> tuple[int, str, list[str]]:
         usual = "\t" if ".tsv" in self.name.lower() else ","
         separators = self.reading.separator or usual + _SEPARATORS
-        candidates = [
-            (
-                number,
-                separator,
-                [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])],
-            )
-            for number, line in enumerate(head)
-            for separator in separators
-        ]
+        candidates = [(number, s, _names(line, s)) for number, line in enumerate(head) for s in separators]
         asked = set(map(str.lower, fields))
         naming = [header for header in candidates if not asked.isdisjoint(map(str.lower, header[2]))]
         if not naming:
@@ -85,6 +78,10 @@ class Table(TextFormat):
 
     def locate(self, part: int, index: int, reader: Reader) -> str:
         return f"row {index + 1:,}"
+
+
+def _names(line: str, separator: str) -> list[str]:
+    return [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
 
 
 def _tab_rows(lines: Iterator[str], num_columns: int) -> Iterator[list[str]]:

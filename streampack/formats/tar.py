@@ -69,7 +69,8 @@ class Tar(SequentialFormat):
             for name, data in members.items():
                 stem, _, extension = name.rpartition(".")
                 if stem and extension in DECOMPRESSORS:
-                    name, data = (stem, DECOMPRESSORS[extension](io.BytesIO(data)).read(records.MAX_DOCUMENT_BYTES + 1))
+                    name = stem
+                    data = DECOMPRESSORS[extension](io.BytesIO(data)).read(records.MAX_DOCUMENT_BYTES + 1)
                 if len(data) > records.MAX_DOCUMENT_BYTES:
                     raise records.too_large(self.name)
                 size += len(data)

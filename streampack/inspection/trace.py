@@ -74,22 +74,8 @@ def trace(schedule: Schedule, slots: list[int] | None = None) -> list[Segment]:
                 if first := int(numbers[start]):  # framing and padding have no number
                     document = bisect_right(lanes.firsts, first) - 1
                     file, record = lanes.source.documents.locate(lanes.origins[document], reader)
-                    offset, text = (
-                        first - lanes.firsts[document],
-                        setup.recipe.tokenizer.decode((row[start:stop] & ID_MASK).tolist()),
-                    )
-                    segments.append(
-                        Segment(
-                            step,
-                            slot,
-                            start,
-                            stop,
-                            lanes.source.name,
-                            file,
-                            record,
-                            offset,
-                            offset + stop - start,
-                            text,
-                        )
-                    )
+                    where = lanes.source.name, file, record
+                    offset = first - lanes.firsts[document]
+                    text = setup.recipe.tokenizer.decode((row[start:stop] & ID_MASK).tolist())
+                    segments.append(Segment(step, slot, start, stop, *where, offset, offset + stop - start, text))
     return segments

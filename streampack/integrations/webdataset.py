@@ -35,7 +35,9 @@ class Pack:
         config = make_config({"source": "", **settings})
         if getattr(config.packing, "contiguous", False):
             raise ConfigError("Pack reads one stream, so its rows cannot be `contiguous`: use a PackedDataset")
-        self._recipe, self._size, self._text_field = (Recipe.from_config(config), config.batch_size, config.text_field)
+        self._recipe = Recipe.from_config(config)
+        self._size = config.batch_size
+        self._text_field = config.text_field
         self._key = keyed.key(config.seed, ranks.find_position(config)[0])
 
     def __call__(self, samples: Iterable[Any]) -> Iterator[Batch]:
@@ -53,7 +55,8 @@ class Pack:
             rows[:num_rows] = packing.rows(ticks, num_rows, frame, start == 0)
             # With the ids in the key, a later pass in another order gets other masks.
             key = keyed.key(self._key, worker and worker.id, step, int(rows.sum()))
-            keys, sources = (partial(keyed.hashes, key, np.arange(size)), -(np.arange(size) >= num_rows).astype(int))
+            keys = partial(keyed.hashes, key, np.arange(size))
+            sources = -(np.arange(size) >= num_rows).astype(int)
             yield from build_batches(recipe, rows, keys, [step], [LONE_SOURCE, None], sources)
 
     def _slices(self, samples: Iterable[Any]) -> Iterator[Slice]:

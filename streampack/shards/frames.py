@@ -40,7 +40,8 @@ def join_frames(blocks: Iterable[bytes], level: int | None) -> bytes:
         entries.append(struct.pack("<III", len(frame), len(block), _checksum(frame, level is not None)))
     size = table_bytes(len(entries))
     padding = bytes(-size % 512 if level is None else 0)
-    head, foot = (struct.pack("<II", _SKIPPABLE_MAGIC, size - 8), struct.pack("<IB", len(entries), _HAS_CHECKSUMS))
+    head = struct.pack("<II", _SKIPPABLE_MAGIC, size - 8)
+    foot = struct.pack("<IB", len(entries), _HAS_CHECKSUMS)
     return b"".join([*frames, padding, head, *entries, foot, SEEKABLE_MAGIC])
 
 

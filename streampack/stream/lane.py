@@ -131,7 +131,9 @@ class Lanes:
         documents, sizes, origins, _ = kept
         if self.shuffle:
             order = keyed.permutation(key, len(documents))
-            documents, origins, sizes = (list(map(documents.__getitem__, order.tolist())), origins[order], sizes[order])
+            documents = list(map(documents.__getitem__, order.tolist()))
+            origins = origins[order]
+            sizes = sizes[order]
         total = int(sizes.sum())
         num_slices = max(1, round(total / self.layout.slice_bytes))
         cuts = np.cumsum(sizes).searchsorted(np.arange(1, num_slices) * total // num_slices, "right").tolist()

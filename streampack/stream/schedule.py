@@ -16,7 +16,7 @@ from streampack.errors import ConfigError, StateError
 from streampack.stream.finite import Pass, Run
 from streampack.stream.grid import sharing
 from streampack.stream.lane import Place
-from streampack.stream.resume import Setup
+from streampack.stream.setup import Setup
 from streampack.stream.state import Cursor, State
 from streampack.stream.timeline import Span
 from streampack.tokens import offsets_of
@@ -147,10 +147,8 @@ class Schedule:
         return 1
 
     def num_batches(self, from_beginning: bool = False) -> int:
-        setup, start = (
-            self.setup,
-            msgspec.structs.replace(self.start, step=0, rows=0) if from_beginning else self.start,
-        )
+        setup = self.setup
+        start = msgspec.structs.replace(self.start, step=0, rows=0) if from_beginning else self.start
         rows = self.timeline.count_rows(start.step, self.end_step) // setup.world_size
         is_within = start.step < self.end_step and not self.timeline.is_skipped(start.step)
         return (rows - start.rows * is_within) // setup.config.batch_size

@@ -60,10 +60,8 @@ class PretrainedTokenizer(Tokenizer):
         self.first_position = spec.first_position
         self.local_attention = spec.settings.get("local_attention", 0)
         self.chat_template = _default_chat_template(spec.settings.get("chat_template"))
-        self._original_json, self._private_json = (
-            json.dumps({**spec.original, "truncation": None, "padding": None}),
-            json.dumps(spec.private),
-        )
+        self._original_json = json.dumps({**spec.original, "truncation": None, "padding": None})
+        self._private_json = json.dumps(spec.private)
         self._idle: list[_Instance] = []
         try:
             expected = [self._reference.encode_one(text) for text in PROBES]
@@ -89,7 +87,9 @@ class PretrainedTokenizer(Tokenizer):
                 log.debug("%s refuses this tokenizer: %s", kind.library, error)
                 continue
             if [ids.tolist() for ids in engine.encode(list(PROBES))[0].split()] == expected:
-                self._fast, self._fast_json, self._disputed = (kind, prepared.spec_json, CodePoints(prepared.disputed))
+                self._fast = kind
+                self._fast_json = prepared.spec_json
+                self._disputed = CodePoints(prepared.disputed)
                 self._idle.append(_Instance(engine))
                 del self._reference  # it is large, and is made again if a document needs it
                 return f"{kind.library} {metadata.version(kind.library)}{kind.note}"
