@@ -25,6 +25,7 @@ Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
 
 LONE_SOURCE = "default"  # the name of a source that is not part of a mix
 MAX_SEQ_LEN = 1 << 24
+MAX_GLOBAL_BATCH_SIZE = 1 << 20
 _TRAINING_ONLY = ("steps", "num_tokens", "epochs", "phases", "skip_steps", "drop_last")
 
 
@@ -57,6 +58,8 @@ class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         for field, operator, value in self.where or []:
             if operator in ("in", "not in") and not isinstance(value, list | tuple | set | frozenset):
                 raise ConfigError(f"where: `{field} {operator}` needs a list of values, not {value!r}")
+            if isinstance(value, list) and {bool, str} <= set(map(type, value)):
+                raise ConfigError(f"where: {value} mixes words and truth values. In YAML, quote words such as 'no'.")
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(...)"  # storage_options holds credentials
@@ -187,6 +190,7 @@ def convert(settings: Mapping[str, Any], schema: type[T], context: str = "") -> 
         name = re.split(r"\W", path)[0]
         given = f"{name}={settings[name]!r:.200}: " if name in settings and name != "storage_options" else ""
         choices = _choices(get_type_hints(schema).get(name))
+        choices = f'; it is a list like [["score", ">=", 3]]{choices}' if name == "where" else choices
         raise ConfigError(f"{context}{given or f'{name}: '.lstrip(': ')}{problem}{choices}") from None
 
 

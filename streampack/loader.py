@@ -39,6 +39,8 @@ class Loader:
     ) -> None:
         for name in options.keys() - _OPTIONS:
             raise ConfigError(f"loader() takes no `{name}`; its options are pin_memory, device, {', '.join(_OPTIONS)}")
+        if num_workers < 0:
+            raise ConfigError(f"loader(num_workers={num_workers}): give a count, or 0 for background threads")
         self.dataset, self.num_workers = dataset, num_workers
         self._num_iterations = 0
         self._parts: Any = None

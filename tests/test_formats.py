@@ -12,6 +12,7 @@ import tarfile
 import datasets
 import h5py
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -32,7 +33,7 @@ from helpers import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from streampack import ConfigError, DataError, StreampackError, records
+from streampack import ConfigError, DataError, PackedDataset, StreampackError, records
 
 TEXTS = ['He said "hi", then; left', "two\nlines\twith a tab", "café 日本 \u2028 🙂", '"Quoted" start', *make_texts(30)]
 RECORDS = [{"id": number, "text": text} for number, text in enumerate(TEXTS)]
@@ -296,7 +297,7 @@ def test_saved_datasets_with_their_splits(tmp_path):
     assert documents(tmp_path, split="test") == TEXTS[:5]
     with pytest.raises(ConfigError, match="'train', 'test'"):
         documents(tmp_path, split="validation")
-    data = type(dataset(["a"])).from_records(splits["test"], tokenizer="bytes", seq_len=64, batch_size=2, shuffle=False)
+    data = PackedDataset.from_records(splits["test"], tokenizer="bytes", seq_len=64, batch_size=2, shuffle=False)
     assert global_rows([data]) == global_rows([dataset(TEXTS[:5], shuffle=False)])
 
 
@@ -435,6 +436,27 @@ def test_a_bad_record_is_named_or_skipped(saved, line, cause):
 def test_other_faults(saved, name, data, message):
     with pytest.raises(DataError, match=f"{name}.*{message}"):
         documents(saved(name, data))
+
+
+@pytest.mark.parametrize(
+    ("extension", "compress"),
+    [("gz", gzip.compress), ("zst", zstandard.compress), ("xz", lzma.compress), ("bz2", bz2.compress)],
+)
+def test_compression_that_the_name_does_not_tell(saved, extension, compress):
+    path = saved("a.jsonl", compress(jsonl()))
+    with pytest.raises(DataError, match=rf"is compressed.*\.{extension}"):
+        documents(path)
+    assert documents(path, format=f"JSONL.{extension}") == documents(saved("b.jsonl", jsonl()))
+
+
+def test_tables_and_columns_in_memory_are_read_by_position():
+    frame, table = pd.DataFrame({"text": ["a", "b"]}, index=[1, 0]), pa.table({"text": ["a", "b"]})
+    settings = {"tokenizer": "bytes", "seq_len": 6, "batch_size": 1, "shuffle": False}
+    for items in (frame, frame["text"], table, table["text"]):
+        (batch,) = PackedDataset.from_records(items, **settings)
+        assert batch["input_ids"].tolist() == [[256, 97, 257, 256, 98, 257]]
+    with pytest.raises(ConfigError, match="Pack"):
+        PackedDataset.from_records(datasets.Dataset.from_list(RECORDS).to_iterable_dataset(), **settings)
 
 
 def test_skipping_is_the_same_on_any_topology_and_has_a_limit(saved, tmp_path):

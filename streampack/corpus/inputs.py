@@ -37,7 +37,7 @@ _SHARD_NAME = re.compile(r".*/shard-\d{6}\.tar(\.zst)?")
 
 def find_inputs(source: Any, reading: Reading) -> tuple[list[Format], bool]:
     """The inputs, and whether they are a data set's own split of the name that `reading` asks for."""
-    if reading.format and reading.format.lower() not in BY_EXTENSION:
+    if reading.format and not format_of(f".{reading.format}"):
         raise ConfigError(f"format={reading.format!r} is unknown; use one of {list(BY_EXTENSION)}")
     patterns = list(source) if isinstance(source, list | tuple) else [source]
     if not patterns or not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
@@ -167,7 +167,7 @@ class _Search:
         return found, claimed
 
     def _kind(self, name: str) -> Any:
-        return BY_EXTENSION[self._reading.format.lower()] if self._reading.format else format_of(name)
+        return format_of(f".{self._reading.format}" if self._reading.format else name)
 
     def _file(self, file: File) -> Format:
         kind = self._kind(file.name)

@@ -99,7 +99,8 @@ class FileFormat(Format):
 
     def __init__(self, file: File, reading: Reading) -> None:
         self.file, self.reading, self.name = file, reading, file.name
-        self.decompressor = DECOMPRESSORS.get(self.name.lower().rpartition(".")[2])
+        told, named = (DECOMPRESSORS.get(name.lower().rpartition(".")[2]) for name in (reading.format or "", self.name))
+        self.decompressor = told or named
         self.text_bytes = file.size * (_INFLATION if self.decompressor else 1)
 
     def fingerprint(self, reader: Reader | None) -> object:

@@ -27,7 +27,7 @@ def parse_record(line: bytes) -> Record | BadRecord | None:
     except (ValueError, RecursionError):
         pass
     try:
-        text = records.decoded(line, "utf-8-sig")  # files joined by `cat` have a mark at each joint
+        text = records.decoded(line, "utf-8").removeprefix("\ufeff")  # files joined by `cat` have one at each joint
         return _as_record(_lenient.decode(text)) if text.strip() else None
     except BadRecord as error:
         return error

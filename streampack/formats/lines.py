@@ -13,6 +13,7 @@ from streampack.storage import ByteStream, Reader
 
 _MOST_COUNTED_BYTES = 1 << 30
 _USUAL_LINE_BYTES = 8 << 10
+_MAGIC = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ": "xz", b"BZh91AY&SY": "bz2"}
 
 
 class TextFormat(SequentialFormat):
@@ -47,6 +48,8 @@ class TextFormat(SequentialFormat):
     def without_mark(self, piece: bytes) -> bytes:
         if piece.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise DataError(f'{self.name} is UTF-16, not UTF-8: set `encoding` to "utf-16"')
+        for extension in (extension for magic, extension in _MAGIC.items() if piece.startswith(magic)):
+            raise DataError(f"{self.name} is compressed: end its name, or `format`, with .{extension}")
         return piece.removeprefix(codecs.BOM_UTF8)
 
 

@@ -39,8 +39,13 @@ class InMemory(_Indexed):
     name = "the records"
 
     def __init__(self, items: Sequence[Any], text_field: str = "text") -> None:
-        if isinstance(items, str | bytes | Mapping) or not hasattr(items, "__getitem__") or not len(items):
-            raise ConfigError("`from_records` needs a non-empty sequence of texts, id lists or dicts")
+        items = _by_position(items)
+        is_sequence = hasattr(items, "__getitem__") and hasattr(items, "__len__")
+        if isinstance(items, str | bytes | Mapping) or not is_sequence or not len(items):
+            raise ConfigError(
+                "`from_records` needs a non-empty sequence of texts, id lists or dicts. "
+                "For an iterable, use `streampack.integrations.webdataset.Pack`."
+            )
         self._items, self._text_field = items, text_field
         places = np.unique(np.linspace(0, len(items) - 1, _SAMPLED).astype(int)).tolist()
         sample = [msgspec.msgpack.encode(items[i], enc_hook=_plain, order="sorted") for i in places]
@@ -60,6 +65,13 @@ class InMemory(_Indexed):
 
     def fingerprint(self, reader: Reader | None) -> object:
         return self._fingerprint
+
+
+def _by_position(items: Any) -> Any:
+    """pandas and pyarrow index by label or by column."""
+    if hasattr(items, "iloc"):
+        return items.to_dict("records") if items.ndim == 2 else items.tolist()
+    return items.to_pylist() if hasattr(items, "to_pylist") else items
 
 
 def _plain(value: Any) -> Any:

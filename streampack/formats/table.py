@@ -49,7 +49,7 @@ class Table(TextFormat):
             raise DataError(message) from None
 
     def _header(self, head: list[str], fields: tuple[str, ...]) -> tuple[int, str, list[str]]:
-        usual = "\t" if ".tsv" in self.name.lower() else ","
+        usual = "\t" if ".tsv" in f"{self.name}.{self.reading.format}".lower() else ","
         separators = self.reading.separator or usual + _SEPARATORS
         candidates = [(number, s, _names(line, s)) for number, line in enumerate(head) for s in separators]
         asked = set(map(str.lower, fields))

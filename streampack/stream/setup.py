@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from streampack import keyed
-from streampack.config import Config
+from streampack.config import MAX_GLOBAL_BATCH_SIZE, Config
 from streampack.errors import ConfigError
 from streampack.recipe import Recipe
 from streampack.storage import Reader
@@ -98,6 +98,11 @@ class Setup:
     def check_batch_sizes(self, timeline: Timeline, step: int) -> None:
         batch_size = self.config.batch_size
         for span in timeline.spans:
+            if span.global_batch_size > MAX_GLOBAL_BATCH_SIZE:
+                raise ConfigError(
+                    f"global_batch_size={span.global_batch_size} is over the limit of {MAX_GLOBAL_BATCH_SIZE:,}. "
+                    "It counts rows, not tokens: divide it by `seq_len`."
+                )
             if span >= timeline.span(step) and span.global_batch_size % (batch_size * self.world_size):
                 raise ConfigError(
                     f"global_batch_size={span.global_batch_size} is not a multiple of batch_size x world size "
