@@ -4,6 +4,7 @@ Texts are cut before they are tokenized, since most tokenizers drop the line end
 A cut goes before white space, where tokenizers split anyway.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
@@ -52,10 +53,9 @@ class Sentences(Packing, tag="sentences", frozen=True):
         per_document = overhead(frame)[0] if self.across_documents else frame.seq_len
         opens = edges + per_document * (tokens.offsets.searchsorted(edges, "right") - 1)
         closes = edges + per_document * (tokens.offsets.searchsorted(edges, "left") - 1)
-        following = (closes.searchsorted(opens + frame.room, "right") - 1).tolist()
-        firsts = [0]
+        firsts, limits, ends = [0], (opens + frame.room).data, closes.data
         while firsts[-1] < len(edges) - 1:
-            firsts.append(following[firsts[-1]])
+            firsts.append(bisect_right(ends, limits[firsts[-1]]) - 1)
 
         bounds = distinct(edges[firsts], tokens.offsets)
         documents = tokens.offsets.searchsorted(bounds[:-1], "right") - 1

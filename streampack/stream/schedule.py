@@ -21,7 +21,7 @@ from streampack.stream.state import Cursor, State
 from streampack.stream.timeline import Span
 from streampack.tokens import offsets_of
 
-_DRAW_TOKENS = 1 << 20
+_DRAW_TOKENS = 1 << 19  # twice this where several cores share a draw
 _MOST_DRAW_TOKENS = 1 << 22
 
 
@@ -158,7 +158,8 @@ class Schedule:
         setup, timeline, batch_size = self.setup, self.timeline, self.setup.config.batch_size
         step, rows_done, ticks = self.start.step, self.start.rows, self.first_ticks
         low, high = self._column_range(setup.rank, setup.world_size)
-        tokens = np.clip(8 * len(self.own_cells) * setup.config.seq_len, _DRAW_TOKENS, _MOST_DRAW_TOKENS)
+        least_tokens = _DRAW_TOKENS * (2 if setup.threads > 1 else 1)
+        tokens = np.clip(8 * len(self.own_cells) * setup.config.seq_len, least_tokens, _MOST_DRAW_TOKENS)
         most_steps, num_batches = 1, 0
         while step < (end := skip_until or self.end_step):
             span = timeline.span(step)
