@@ -19,6 +19,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 BOS, EOS, PAD, MASK = 256, 257, 258, 259
 GPT2, BERT, ROBERTA = "openai-community/gpt2", "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
 MODERNBERT, SMOLLM2 = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
+XLMR, T5 = "FacebookAI/xlm-roberta-base", "google-t5/t5-small"
 WORDS = "the a river stone walks under bright quiet engines of morning café 日本 unbelievable tokenizers we it".split()
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import tokenizers
-from helpers import BERT, GPT2, MODERNBERT, ROBERTA, SMOLLM2, WORDS
+from helpers import BERT, GPT2, MODERNBERT, ROBERTA, SMOLLM2, T5, WORDS, XLMR
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -16,7 +16,6 @@ from streampack.tokenize import load_tokenizer
 from streampack.tokenize.bpe import LLAMA3_PATTERN, QWEN_PATTERN
 from streampack.tokenize.engines import IS_TOKENIZERS_1
 
-XLMR, T5 = "FacebookAI/xlm-roberta-base", "google-t5/t5-small"
 ENGINES = {
     GPT2: "gigatoken",
     ROBERTA: "gigatoken",
@@ -26,8 +25,8 @@ ENGINES = {
     BERT: "nanotoken",
     "google-bert/bert-base-cased": "nanotoken",
     SMOLLM2: "tokenizers" if IS_TOKENIZERS_1 else "gigatoken",
-    XLMR: "word cache",
-    T5: "word cache",
+    XLMR: "tokenizers" if IS_TOKENIZERS_1 else "word cache",
+    T5: "tokenizers" if IS_TOKENIZERS_1 else "word cache",
 }
 
 

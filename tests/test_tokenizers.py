@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tokenizers
-from helpers import BERT, GPT2, MODERNBERT, ROBERTA, SMOLLM2, Integers, dataset, python
+from helpers import BERT, GPT2, MODERNBERT, ROBERTA, SMOLLM2, T5, Integers, dataset, python
 from huggingface_hub import hf_hub_download
 
 from streampack import ConfigError, DataError
@@ -117,6 +117,16 @@ for _ in range(70):  # left alone, the cache passes 500 MB
 print(most >> 20)
 """
     assert int(python("-c", script)) < 250
+
+
+@pytest.mark.skipif(engines.IS_TOKENIZERS_1, reason="it needs no word cache")
+def test_the_word_cache_is_bounded_and_right_after_forgetting(monkeypatch):
+    monkeypatch.setattr(engines, "CACHE_BYTES", 50_000)
+    tokenizer, reference = load_tokenizer(T5), tokenizers.Tokenizer.from_pretrained(T5)
+    for start in range(0, 3000, 100):
+        text = " and ".join(map(str, range(start, start + 100)))
+        assert tokenizer.encode([text.encode()]).ids.tolist() == reference.encode(text, add_special_tokens=False).ids
+        assert 100 < len(tokenizer._idle[0].engine._known) < 600
 
 
 def test_invalid_utf8_never_reaches_an_engine():

@@ -100,7 +100,7 @@ class Benchmark:
         found = sorted((ours for ours, _ in rounds), key=rate)[len(rounds) // 2]
         share = median(rate(ours) / rate(engine) for ours, engine in rounds)
         details = f"{found['first']:6.2f} s first {found['memory']:6.0f} MB" if "first" in found else ""
-        print(f"  {label:36} {rate(found):6.1f} M tokens/s {share:5.0%} of the engine {details}", flush=True)
+        print(f"  {label:36} {rate(found):6.2f} M tokens/s {share:5.0%} of the engine {details}", flush=True)
 
     def main(self):
         """Ours, the engine and the peers take turns, so that the machine's drift falls on all alike."""
@@ -205,7 +205,7 @@ class Benchmark:
         """Run it again with tokenizers 1.x first on PYTHONPATH for that version."""
         for name in FAMILIES:
             self.cell(f"{name.partition('/')[2][:12]}: {self.engine(self.shards, name)['engine'][:22]}", tokenizer=name)
-            print(f"  {'  tokenizers alone':36} {rate(measure('reference', source=self.shards, tokenizer=name)):6.1f}")
+            print(f"  {'  tokenizers alone':36} {rate(measure('reference', source=self.shards, tokenizer=name)):6.2f}")
 
     def shapes(self):
         for seq_len, batch_size, size in [(128, 8, 8), (128, 64, 512), (2048, 8, 512), (16384, 8, 8), (131072, 1, 8)]:
@@ -263,7 +263,7 @@ class Benchmark:
             print(f"  shard on {cores} cores: {seconds:.2f} s, {megabytes / seconds:.0f} MB/s")
         print("  webdataset's ShardWriter:", measure("shard_writer", source=self.shards))
         lines = self.derived("all", read_texts(self.corpus)).read_bytes()
-        for copies in (10, 100):
+        for copies in (1, 10, 100):
             with tempfile.TemporaryDirectory(dir=self.folder) as folder:
                 Path(folder, "large.jsonl.zst").write_bytes(zstandard.compress(lines) * copies)
                 for cores in (1, len(CORES))[: 2 if copies == 10 else 1]:

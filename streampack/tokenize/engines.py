@@ -14,6 +14,7 @@ import tokenizers
 from streampack.tokens import Tokens, lengths_of, offsets_of
 
 IS_TOKENIZERS_1 = hasattr(tokenizers.Tokenizer, "compile")
+CACHE_BYTES = 128 << 20  # for each engine's words
 
 # Many texts are tokenized as one, with this added token between them, which costs one call in place of many.
 JOINT = b"\x1e\x00\x1f"
@@ -61,11 +62,12 @@ class Prepared(NamedTuple):
 
 
 class FastEngine(ABC):
-    """One instance serves one thread at a time, and caches words without bound."""
+    """One instance serves one thread at a time, and caches words."""
 
     library: ClassVar[str]
     note: ClassVar[str] = ""
     install: ClassVar[str] = ""
+    bounds_its_cache: ClassVar[bool] = False  # if not, it is replaced when the process has grown under it
 
     @staticmethod
     @abstractmethod

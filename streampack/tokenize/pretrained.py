@@ -15,6 +15,7 @@ import psutil
 
 from streampack import keyed
 from streampack.errors import ConfigError
+from streampack.tokenize import engines
 from streampack.tokenize.base import PROBES, Tokenizer
 from streampack.tokenize.bpe import Gigatoken
 from streampack.tokenize.disputed import CodePoints
@@ -26,7 +27,6 @@ from streampack.tokens import Tokens, offsets_of
 
 log = logging.getLogger("streampack")
 
-CACHE_BYTES = 128 << 20  # how far an engine may grow the process before it is replaced
 _WEIGH_EVERY_BYTES = 4 << 20
 FAST_ENGINES: tuple[type[FastEngine], ...] = (Gigatoken, Nanotoken, WordCache)
 
@@ -41,11 +41,11 @@ class _Instance:
 
     def is_overgrown(self, num_bytes: int) -> bool:
         self.unweighed_bytes += num_bytes
-        if self.unweighed_bytes < _WEIGH_EVERY_BYTES:
+        if self.engine.bounds_its_cache or self.unweighed_bytes < _WEIGH_EVERY_BYTES:
             return False
         memory, self.unweighed_bytes = _memory(), 0
         self.least_memory = min(self.least_memory, memory)
-        return memory - self.least_memory > CACHE_BYTES
+        return memory - self.least_memory > engines.CACHE_BYTES
 
 
 def _memory() -> int:

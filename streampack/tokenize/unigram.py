@@ -6,25 +6,30 @@ so a word is tokenized with its space in front.
 """
 
 import json
-from itertools import pairwise
+from collections import defaultdict
+from itertools import chain, count, pairwise
 from typing import Any
 
 import numpy as np
 
+from streampack.tokenize import engines
 from streampack.tokenize.engines import JOINT, FastEngine, Prepared, Reference, added_token, ordinary_added_tokens
-from streampack.tokens import Tokens, lengths_of, offsets_of
+from streampack.tokens import Tokens, gather, lengths_of, offsets_of
 
+_ENTRY_BYTES = 120  # what Python spends on a dict entry and its two objects
 _WORDS_PER_TEXT = 256  # longer texts are slower for each word, and leave tokenizers' threads idle
 
 
 class WordCache(FastEngine):
     library, note = "tokenizers", " with a word cache"
+    bounds_its_cache = True
 
     @staticmethod
     def prepare(spec: dict[str, Any], reference: Reference) -> Prepared | None:
         splits = (spec["pre_tokenizer"] or {}).get("pretokenizers", [])
         if (
-            not isinstance(spec["model"]["vocab"], list)
+            engines.IS_TOKENIZERS_1  # which is as fast by itself
+            or not isinstance(spec["model"]["vocab"], list)
             or (spec["normalizer"] or {"type": "Precompiled"})["type"] != "Precompiled"
             or [split["type"] for split in splits] != ["WhitespaceSplit", "Metaspace"]
             or splits[1].get("prepend_scheme") == "first"
@@ -40,19 +45,31 @@ class WordCache(FastEngine):
         self._reference = Reference(spec_json)
         (self._joint,) = self._reference.encode_one(JOINT)
         self._known: dict[bytes, bytes] = {}
+        self._known_bytes = 0
 
     def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
         refused = [index for index, text in enumerate(texts) if JOINT in text]
         # After a line end, as at the start of a text, marks stand alone. So a first word is given one.
-        words = [(b"\n" + text).replace(b"\n", b" \n").split(b" ") if JOINT not in text else [] for text in texts]
-        if new := list(set().union(*words).difference(self._known)):
-            self._learn(new)
-        look_up = self._known.__getitem__
-        encoded = [b"".join(map(look_up, own)) for own in words]
-        lengths = lengths_of(encoded) // 4
-        return Tokens(np.frombuffer(bytearray().join(encoded), np.uint32), offsets_of(lengths)), refused
+        spaced = [b"" if JOINT in text else (b"\n" + text).replace(b"\n", b" \n") for text in texts]
+        firsts = offsets_of(np.array([text.count(b" ") + 1 for text in spaced], np.int64))
+        # Words are numbered in a small table, which stays in the CPU's cache. Arrays do the rest.
+        numbers, words = defaultdict[bytes, int](count().__next__), (text.split(b" ") for text in spaced)
+        order = np.fromiter(map(numbers.__getitem__, chain.from_iterable(words)), np.int64, firsts[-1])
+        table = self._look_up(list(numbers))
+        lengths = table.lengths[order]
+        return Tokens(gather(table.ids, table.offsets[order], lengths), offsets_of(lengths)[firsts]), refused
 
-    def _learn(self, words: list[bytes]) -> None:
+    def _look_up(self, words: list[bytes]) -> Tokens:
+        if self._known_bytes > engines.CACHE_BYTES:
+            self._known, self._known_bytes = {}, 0
+        found: list[Any] = list(map(self._known.get, words))
+        if new := [index for index, ids in enumerate(found) if ids is None]:
+            for index, ids in zip(new, self._tokenize([words[index] for index in new]), strict=True):
+                found[index] = self._known[words[index]] = ids
+                self._known_bytes += len(words[index]) + len(ids) + _ENTRY_BYTES
+        return Tokens(np.frombuffer(b"".join(found), np.uint32), offsets_of(lengths_of(found) // 4))
+
+    def _tokenize(self, words: list[bytes]) -> list[bytes]:
         groups = (words[first : first + _WORDS_PER_TEXT] for first in range(0, len(words), _WORDS_PER_TEXT))
         texts = [b" " + (JOINT + b" ").join(group) + JOINT for group in groups]
         ids = (
@@ -61,4 +78,4 @@ class WordCache(FastEngine):
             else np.array(self._reference.encode_one(texts[0]), np.uint32)
         )
         data, joints = ids.tobytes(), [-4, *(4 * np.flatnonzero(ids == self._joint)).tolist()]
-        self._known.update(zip(words, (data[start + 4 : stop] for start, stop in pairwise(joints)), strict=True))
+        return [data[start + 4 : stop] for start, stop in pairwise(joints)]
