@@ -6,6 +6,7 @@ format version gets a folder of its own. This file also runs under tokenizers 1.
 
 import json
 import sys
+import tempfile
 from itertools import islice
 from pathlib import Path
 
@@ -50,16 +51,25 @@ def test_stored_shards_open_whole(kind):
     assert sorted(documents(STORED / kind / "shards")) == sorted(TEXTS[: 120 if kind == "zstd" else 20])
 
 
-def test_large_corpora_are_dealt_as_they_were():
-    """Many groups, buffers and slices, which no small file has."""
-    for source, expected in json.loads((STORED / "streams.json").read_text())["large"].items():
-        assert digest(large(source)) == expected
+def test_large_corpora_are_dealt_as_they_were(tmp_path):
+    assert large_digests(tmp_path) == json.loads((STORED / "streams.json").read_text())["large"]
 
 
-def large(source):
-    data = dataset(source, seq_len=512, batch_size=4, steps=3010, holdout=0.1)
-    data.seek(3000)
-    return data
+def large_digests(folder):
+    """Many groups, buffers and slices, which no small file has: of even units, and of files read side by side."""
+    for number in range(96):
+        paragraphs = "".join(f"{number} {text}\n\n" for text in TEXTS)
+        (folder / f"{number}.txt").write_bytes(paragraphs.encode() * (30 + number % 7))
+    corpora = {
+        "even": ("synthetic://?documents=40000", {"holdout": 0.1}),
+        "uneven": (folder, {"document": "paragraph", "lanes": (4, 4), "shuffle_mb": 1}),
+    }
+    found = {}
+    for name, (source, settings) in corpora.items():
+        data = dataset(source, seq_len=512, batch_size=4, steps=3010, **settings)
+        data.seek(3000)
+        found[name] = digest(data)
+    return found
 
 
 if __name__ == "__main__":
@@ -68,7 +78,8 @@ if __name__ == "__main__":
     make_shards(folder / "plain", TEXTS[:20], "--shard-size", "1KB", "--plain-tar")
     (folder / "plain/raw.jsonl").unlink()
     write_jsonl(folder / "chat.jsonl", [{"prompt": text[:9], "completion": text[9:]} for text in TEXTS[:60]])
-    found = {"large": {source: digest(large(source)) for source in ["synthetic://?documents=40000"]}}
+    with tempfile.TemporaryDirectory() as scratch:
+        found = {"large": large_digests(Path(scratch))}
     for name in streams(folder):
         data = make(folder, name)
         state = data.state_dict(list(islice(data, 7))[-1])

@@ -10,6 +10,7 @@ from streampack import keyed
 from streampack.corpus import Units
 
 _MOST_GROUPED_UNITS = 256
+_OPEN_UNITS = 64
 
 
 def balance(sizes: np.ndarray, num_lanes: int) -> list[list[int]]:
@@ -33,8 +34,8 @@ class Deal:
         mean_bytes = max(1, units.text_bytes / len(units))
         self._group_units = int(np.clip(round(buffer_bytes / mean_bytes), 1, _MOST_GROUPED_UNITS))
         self._is_staggered = buffer_bytes >= 4 * slice_bytes and self._group_units >= 8
-        # Each unit that is being read holds a decompressor, so many lanes read few each.
-        self.side_by_side = 1 if key is None or units.is_even else int(np.clip(512 // num_lanes, 1, 8))
+        # Each unit that is being read holds megabytes, of a decompressor or a row group, so many lanes read few each.
+        self.side_by_side = 1 if key is None or units.is_even else int(np.clip(_OPEN_UNITS // num_lanes, 2, 8))
         if self._sizes is not None and key is not None:
             self._hands = balance(self._sizes, num_lanes)
 
