@@ -61,12 +61,12 @@ def large_digests(folder):
         paragraphs = "".join(f"{number} {text}\n\n" for text in TEXTS)
         (folder / f"{number}.txt").write_bytes(paragraphs.encode() * (30 + number % 7))
     corpora = {
-        "even": ("synthetic://?documents=40000", {"holdout": 0.1}),
-        "uneven": (folder, {"document": "paragraph", "lanes": (4, 4), "shuffle_mb": 1}),
+        "even": ("synthetic://?documents=40000", {"holdout": 0.1, "seq_len": 512}),
+        "uneven": (folder, {"document": "paragraph", "lanes": (4, 4), "shuffle_mb": 1, "seq_len": 2048}),
     }
     found = {}
     for name, (source, settings) in corpora.items():
-        data = dataset(source, seq_len=512, batch_size=4, steps=3010, **settings)
+        data = dataset(source, batch_size=4, steps=3010, **settings)
         data.seek(3000)
         found[name] = digest(data)
     return found
