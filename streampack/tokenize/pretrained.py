@@ -81,7 +81,7 @@ class PretrainedTokenizer(Tokenizer):
             try:
                 engine = kind(prepared.spec_json)
             except ImportError:
-                self.hint = f"; for the same ids several times faster, install {kind.install}"
+                self.hint = f"; to get the same ids faster, install {kind.install}"
                 continue
             except (ValueError, RuntimeError) as error:
                 log.debug("%s refuses this tokenizer: %s", kind.library, error)
