@@ -84,6 +84,7 @@ for batch in islice(data, num_steps if num_steps > 0 else None):
 if num_steps > 0:
     dcp.save({{"data": Checkpointable(data)}}, checkpoint_id=folder + "/checkpoint")
 json.dump(rows, open(f"{{folder}}/{{num_steps}}-{{dist.get_rank()}}.json", "w"))
+dist.barrier()
 dist.destroy_process_group()
 """
 

@@ -105,6 +105,7 @@ def main() -> None:
                 save(arguments.checkpoint, model, optimizer, data_state)
         if dist.get_rank() == 0:
             print(json.dumps(report), flush=True)
+    del parallel  # if it outlived the process group, freeing it could deadlock with a gloo thread
     dist.destroy_process_group()
 
 
