@@ -140,7 +140,7 @@ class Config(Reading, kw_only=True):
                 "a mix has no epochs, since its weights use up its sources at different rates: set `steps` or "
                 "`num_tokens`. For one pass over everything, give the paths as a list."
             )
-        if getattr(self.packing, "contiguous", False):
+        if self.packing.is_contiguous:
             raise ConfigError("a mix moves rows between sources at each step, so it cannot be `contiguous`")
 
     def sources(self) -> dict[str, SourceConfig]:

@@ -16,6 +16,8 @@ MAX_DOCUMENT_BYTES = 256 << 20
 MISSING: Any = object()
 # A record with one of these has something to train on, even without a text.
 OTHER_CONTENT = ("messages", "conversations", "completion", "input_ids")
+# The counts of records that were read and gave no document.
+PASSED_OVER = ("filtered_records", "empty_records", "bad_records")
 
 Record = dict[str, Any]
 

@@ -5,6 +5,7 @@ from streampack.cli.arguments import given_settings
 from streampack.cli.terminal import report
 from streampack.config import Reading, convert
 from streampack.cores import usable_cores
+from streampack.records import PASSED_OVER
 from streampack.sharder.job import Options, shard
 
 
@@ -26,7 +27,7 @@ def run(arguments: Namespace) -> None:
         "documents": sum(entry.num_documents for entry in manifest.shards),
         "text_bytes": sum(entry.text_bytes for entry in manifest.shards),
         "stored_bytes": sum(entry.num_bytes for entry in manifest.shards),
-        **({name: counts[name] for name in ("filtered_records", "empty_records", "bad_records")} if counts else {}),
+        **({name: counts[name] for name in PASSED_OVER} if counts else {}),
         "seconds": round(perf_counter() - began, 2),
     }
     report(summary if counts else {**summary, "note": "the output was already complete"}, arguments.json)

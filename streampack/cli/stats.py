@@ -9,6 +9,7 @@ from streampack.cli.settings import read_settings, whole_setup
 from streampack.cli.terminal import report
 from streampack.cores import usable_cores
 from streampack.inspection import survey
+from streampack.records import PASSED_OVER
 from streampack.stream.grid import sharing
 from streampack.stream.lane import Lanes
 from streampack.stream.timeline import Timeline
@@ -50,8 +51,7 @@ def _figures(lanes: Lanes, found: survey.Survey, global_batch_size: int, world_s
     counts, recipe, layout = found.counts, lanes.recipe, lanes.layout
     rows = counts["ticks"] / recipe.ticks_per_row
     is_stream = counts["packed_tokens"] == counts["ticks"]
-    record_counts = ("filtered_records", "empty_records", "bad_records")
-    names = ("documents", "tokens", "cut_documents", "dropped_documents", *record_counts)
+    names = ("documents", "tokens", "cut_documents", "dropped_documents", *PASSED_OVER)
     return {
         **{name: round(counts[name] * found.scale) for name in names},
         "rows": ceil(rows * found.scale),

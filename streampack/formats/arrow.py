@@ -19,6 +19,8 @@ _SMALL_GROUP_BYTES = 8 << 20
 
 
 class _Columnar(FileFormat):
+    record_word = "row"
+
     def columns(self, names: list[str], wanted: Wanted) -> list[str]:
         if wanted.fields is None:
             return names
@@ -131,7 +133,7 @@ class Parquet(_Columnar):
     def locate(self, part: int, index: int, reader: Reader) -> str:
         metadata = self._metadata(reader)
         before = sum(metadata.row_group(number).num_rows for number in range(self._groups(part, metadata).start))
-        return f"row {before + index + 1:,}"
+        return super().locate(part, before + index, reader)
 
 
 class Arrow(_Columnar):
@@ -155,6 +157,3 @@ class Arrow(_Columnar):
             else:
                 raise EOFError("it lacks the mark that ends an Arrow file")
             yield from self.chunks(batches, _ARROW_ROWS, wanted)
-
-    def locate(self, part: int, index: int, reader: Reader) -> str:
-        return f"row {index + 1:,}"

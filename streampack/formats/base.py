@@ -66,6 +66,7 @@ class Format(ABC):
     """One input."""
 
     name: str
+    record_word = "record"  # what its users call one
     num_parts = 1
     text_bytes: int  # an estimate, made without reading it
     has_even_parts = False  # whether all its parts hold about CHUNK_BYTES
@@ -82,7 +83,7 @@ class Format(ABC):
 
     def locate(self, part: int, index: int, reader: Reader) -> str:
         """Where a part's record is, in the terms of someone who has the file open."""
-        return f"record {index + 1:,}"
+        return f"{self.record_word} {index + 1:,}"
 
     @abstractmethod
     def fingerprint(self, reader: Reader | None) -> object:

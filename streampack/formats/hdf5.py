@@ -15,6 +15,7 @@ _FIELDS = {
 
 class Hdf5(FileFormat):
     extensions = ("hdf5", "h5")
+    record_word = "row"
 
     def divide(self, part_bytes: int, reader: Reader | None) -> None:
         import_extra("h5py", "hdf5")
@@ -34,6 +35,3 @@ class Hdf5(FileFormat):
             for start in range(0, len(ids), rows):
                 values = [array[start : start + rows] for array in columns.values()]
                 yield [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
-
-    def locate(self, part: int, index: int, reader: Reader) -> str:
-        return f"row {index + 1:,}"

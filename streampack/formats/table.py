@@ -12,7 +12,6 @@ from streampack.errors import DataError
 from streampack.formats.base import Chunk, Wanted, chunked
 from streampack.formats.lines import TextFormat
 from streampack.records import OTHER_CONTENT, BadRecord, Record
-from streampack.storage import Reader
 
 _SEPARATORS = ",\t;|"
 _MOST_TITLE_ROWS = 20
@@ -22,6 +21,7 @@ _CLOSED_CELL = re.compile(_OPEN_CELL.pattern + '"')
 
 class Table(TextFormat):
     extensions = ("csv", "tsv")
+    record_word = "row"
 
     def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]:
         csv.field_size_limit(max(csv.field_size_limit(), records.MAX_DOCUMENT_BYTES))
@@ -75,9 +75,6 @@ class Table(TextFormat):
             return BadRecord(f"it has {len(cells)} cells under {len(names)} columns; check its quotes and separators")
         cells = [cell.replace("\r\n", "\n").replace("\r", "\n") if "\r" in cell else cell for cell in cells]
         return dict(zip(names, cells, strict=False))
-
-    def locate(self, part: int, index: int, reader: Reader) -> str:
-        return f"row {index + 1:,}"
 
 
 def _names(line: str, separator: str) -> list[str]:

@@ -21,7 +21,6 @@ from streampack.packing.base import Setting, TooLong
 from streampack.recipe import Recipe
 from streampack.records import BadRecord
 from streampack.stream.lane import Lane, Place, Slice
-from streampack.tokens import SEGMENT
 
 _SETTINGS = ("tokenizer", "seq_len", "batch_size", "packing", "objective", "bos", "eos", "pad", "text_field", "seed")
 
@@ -33,7 +32,7 @@ class Pack:
         for name in settings.keys() - _SETTINGS:
             raise ConfigError(f"Pack takes no `{name}`; its settings are {', '.join(_SETTINGS)}")
         config = make_config({"source": "", **settings})
-        if getattr(config.packing, "contiguous", False):
+        if config.packing.is_contiguous:
             raise ConfigError("Pack reads one stream, so its rows cannot be `contiguous`: use a PackedDataset")
         self._recipe = Recipe.from_config(config)
         self._size = config.batch_size
@@ -50,8 +49,7 @@ class Pack:
             num_rows = min(size, -((start - packing.usable_ticks(lane.stop, frame)) // stride))
             if ticks is None or num_rows <= 0:
                 return
-            rows = frame.padding((size, frame.width))
-            rows[:, 0] |= SEGMENT
+            rows = np.tile(frame.padding_segment(frame.width), (size, 1))
             rows[:num_rows] = packing.rows(ticks, num_rows, frame, start == 0)
             # With the ids in the key, a later pass in another order gets other masks.
             key = keyed.key(self._key, worker and worker.id, step, int(rows.sum()))

@@ -24,7 +24,7 @@ from streampack.packing import Frame, Packing
 from streampack.packing.whole import WholeDocuments
 from streampack.records import MISSING, BadRecord, Record
 from streampack.tokenize import Tokenizer
-from streampack.tokens import CONTEXT, ID_MASK, SPECIAL, Tokens, offsets_of, ranges
+from streampack.tokens import CONTEXT, ID_MASK, SPECIAL, Tokens, lengths_of, offsets_of, ranges
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 
@@ -110,7 +110,7 @@ class Chat(Causal, tag="chat", frozen=True):
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]) -> Tokens:
         conversations = [_decode_runs(document) for document in documents]
         runs = [run for conversation in conversations for run in conversation]
-        firsts = offsets_of(np.array([len(conversation) for conversation in conversations]))
+        firsts = offsets_of(lengths_of(conversations))
         # Where the loss starts inside a text, the ids of what comes before tell at which token.
         heads = [item[:start].encode() if start and isinstance(item, str) else b"" for item, start in runs]
         texts = [item.encode() if isinstance(item, str) else b"" for item, _ in runs]

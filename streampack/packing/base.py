@@ -45,6 +45,12 @@ class Frame:
     def padding(self, shape: int | tuple[int, int], dtype: np.dtype | type = np.uint32) -> np.ndarray:
         return np.full(shape, self.pad | PADDING, dtype)
 
+    def padding_segment(self, length: int, dtype: np.dtype | type = np.uint32) -> np.ndarray:
+        """The end of a lane's last row, or a whole empty row."""
+        segment = self.padding(length, dtype)
+        segment[0] |= SEGMENT
+        return segment
+
 
 class Packed(Protocol):
     """A packed slice, as an array whose first axis is ticks."""
@@ -76,9 +82,14 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
         return str(self.__struct_config__.tag)
 
     @property
+    def is_contiguous(self) -> bool:
+        """Whether row j of each step continues row j of the step before."""
+        return False
+
+    @property
     def needs_fixed_batch(self) -> bool:
         """Whether its rows make sense only at the global batch size that they started with."""
-        return False
+        return self.is_contiguous
 
     def adapt(self, frame: Frame) -> Frame:
         """Apply this packing's options to the frame, or raise ConfigError."""

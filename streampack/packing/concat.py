@@ -20,18 +20,17 @@ class _Stream(Packing, frozen=True):
     def rows(self, ticks: np.ndarray, num_rows: int, frame: Frame, starts_lane: bool) -> np.ndarray:
         stride, lookahead = self.ticks_per_row(frame), self.lookahead(frame)
         if missing := num_rows * stride + lookahead - len(ticks):
-            ticks = np.concatenate([ticks, frame.padding(missing, ticks.dtype)])
-            ticks[-missing] |= SEGMENT
+            ticks = np.concatenate([ticks, frame.padding_segment(missing, ticks.dtype)])
         if lookahead:
             return sliding_window_view(ticks, stride + lookahead)[::stride]
         return ticks.reshape(num_rows, stride)
 
 
 class Concat(_Stream, tag="concat", frozen=True):
-    contiguous: bool = False  # row j of each step continues row j of the step before
+    contiguous: bool = False
 
     @property
-    def needs_fixed_batch(self) -> bool:
+    def is_contiguous(self) -> bool:
         return self.contiguous
 
     def ticks_per_row(self, frame: Frame) -> int:

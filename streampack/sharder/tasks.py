@@ -124,7 +124,7 @@ class Workspace:
             frame = compressor.compress(section) if len(chosen) else b""
             stored.append(frame and len(frame).to_bytes(4, "little") + frame)
         self.store.write(self.path(name), b"".join(stored))
-        offsets = offsets_of(np.array([len(section) for section in stored]))
+        offsets = offsets_of(lengths_of(stored))
         return Spill(name, offsets.tolist(), [int(sizes[chosen].sum()) for chosen in members])
 
     def _load(self, extents: list[Extent]) -> tuple[list[bytes], np.ndarray]:

@@ -11,17 +11,18 @@ import numpy as np
 
 from streampack import keyed
 from streampack.packing import Frame
+from streampack.records import PASSED_OVER
 from streampack.stream.lane import Place
 from streampack.stream.produce import Part
 from streampack.stream.schedule import Draw, Schedule
 from streampack.stream.state import State
-from streampack.tokens import DOCUMENT, PADDING, SEGMENT
+from streampack.tokens import DOCUMENT, PADDING
 
 # Rows become batches this many tokens at a time: enough to share the cost of each array operation,
 # and few enough to stay in the CPU's cache.
 _DELIVERED_TOKENS = 1 << 16
 _WIDE_ROW = 1024
-_RECORD_COUNTS = ("records", "filtered_records", "empty_records", "bad_records", "split_documents")
+_RECORD_COUNTS = ("records", *PASSED_OVER, "split_documents")
 _LOSS_COUNTS = ("truncated_documents", "truncated_tokens", "dropped_documents", "dropped_tokens")
 _COUNTS = ("rows", "tokens", "documents", *_RECORD_COUNTS, *_LOSS_COUNTS)
 
@@ -142,8 +143,7 @@ class Progress:
 def _in_slot_order(parts: list[Part], num_rows: int, frame: Frame) -> tuple[np.ndarray | list[np.ndarray], np.ndarray]:
     """The rows and their sources. Wide rows stay where they are, to be copied only when they are needed."""
     filled = [found for part in parts for found in part.rows]
-    empty = frame.padding(frame.width, filled[0][2].dtype if filled else np.uint32)
-    empty[0] |= SEGMENT
+    empty = frame.padding_segment(frame.width, filled[0][2].dtype if filled else np.uint32)
     sources = np.full(num_rows, -1)
     for source, where, _ in filled:
         sources[where] = source

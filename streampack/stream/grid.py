@@ -54,7 +54,7 @@ def choose_layout(
 
 def _grid(config: Config, units: Units, batch_sizes: list[int], num_sources: int, least_bytes: int) -> tuple[int, int]:
     common = gcd(*batch_sizes)
-    if getattr(config.packing, "contiguous", False) and not config.epochs:
+    if config.packing.is_contiguous and not config.epochs:
         if len(units) < common or config.lanes not in (None, (common, 1)):
             raise ConfigError(
                 f"an endless `contiguous` stream needs one lane for each of the {common} rows of a step, and "

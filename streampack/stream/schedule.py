@@ -56,8 +56,8 @@ class Schedule:
         self.finite: Pass | None = None
         if config.epochs:
             # One grid serves the lanes of all sources. With a column for each slot, rows are contiguous.
-            is_contiguous = getattr(config.packing, "contiguous", False)
-            grids = [(size, 1) if is_contiguous else max(grids, key=lambda grid: grid[0] * grid[1])]
+            largest = max(grids, key=lambda grid: grid[0] * grid[1])
+            grids = [(size, 1) if config.packing.is_contiguous else largest]
             self.finite = self._plan_pass(*grids[0])
             self.end_step = self.finite.end_step
         else:

@@ -68,7 +68,7 @@ class Setup:
     def _settings(self) -> dict[str, str]:
         config = self.config
         settings = {"seed": str(config.seed), "shuffle": str(config.shuffle), **self.recipe.fingerprint}
-        if getattr(config.packing, "contiguous", False):
+        if config.packing.is_contiguous:
             settings["kind of end (epochs or steps)"] = str(bool(config.epochs))
         return settings
 

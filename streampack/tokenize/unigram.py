@@ -50,7 +50,9 @@ class WordCache(FastEngine):
     def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
         refused = [index for index, text in enumerate(texts) if JOINT in text]
         # After a line end, as at the start of a text, marks stand alone. So a first word is given one.
-        spaced = [b"" if JOINT in text else (b"\n" + text).replace(b"\n", b" \n") for text in texts]
+        spaced = [(b"\n" + text).replace(b"\n", b" \n") for text in texts]
+        for index in refused:
+            spaced[index] = b""
         firsts = offsets_of(np.array([text.count(b" ") + 1 for text in spaced], np.int64))
         # Words are numbered in a small table, which stays in the CPU's cache. Arrays do the rest.
         numbers, words = defaultdict[bytes, int](count().__next__), (text.split(b" ") for text in spaced)
