@@ -72,6 +72,13 @@ def test_seek_in_both_directions(shards, end):
         data.seek(10**6)
 
 
+def test_a_replay_reports_all_its_progress(shards, monkeypatch):
+    updates = []
+    monkeypatch.setattr("streampack.stream.count.Bar.update", lambda bar, amount: updates.append((amount, bar.total)))
+    dataset(shards, steps=1000).seek(900)
+    assert sum(amount for amount, _ in updates) == updates[0][1] == 900 * 2 * 64
+
+
 @pytest.mark.parametrize("num_workers", [0, 2])
 def test_a_loop_that_looks_ahead_saves_the_batch_that_it_used(shards, num_workers):
     data, resumed = dataset(shards, steps=9), dataset(shards, steps=9)

@@ -52,13 +52,17 @@ def count_lane(lanes: Lanes, lane: int, reader: Reader, progress: tqdm | None = 
     return LaneCount(stop, places, counts)
 
 
-class _Bar(tqdm):
+class Bar(tqdm):
+    """Shown on a terminal, for work that turns out to be long."""
+
     monitor_interval = 0  # tqdm's watchdog thread would outlive the bar
+
+    def __init__(self, title: str, total: int, unit: str) -> None:
+        super().__init__(desc=title, total=total, unit=unit, unit_scale=True, delay=1, leave=False, disable=None)
 
 
 def progress_bar(lanes: Lanes) -> tqdm:
-    total = lanes.source.units.text_bytes * (lanes.epochs or 1)
-    return _Bar(desc="counting rows", total=total, unit="B", unit_scale=True, delay=1, leave=False, disable=None)
+    return Bar("counting rows", lanes.source.units.text_bytes * (lanes.epochs or 1), "B")
 
 
 def counted(lanes: Lanes, threads: int, reader: Reader) -> list[LaneCount]:

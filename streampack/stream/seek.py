@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from streampack.errors import StateError
 from streampack.storage import Reader
 from streampack.stream import background
+from streampack.stream.count import Bar
 from streampack.stream.deliver import Delivery, Progress
 from streampack.stream.lane import Place
 from streampack.stream.schedule import Schedule
@@ -25,9 +26,10 @@ def sought(schedule: Schedule, known: State, step: int) -> Schedule:
     ticks = schedule.first_ticks
     for draw in schedule.draws(skip_until=step) if step else ():
         ticks = draw.ticks + draw.rows_per_cell() * schedule.stride
-    with setup.reader() as reader:
-        cells = schedule.own_cells
-        places = reader.map(lambda cell: _replay(schedule, cell, int(ticks[cell]), reader), cells, setup.threads)
+    cells = schedule.own_cells
+    total = sum(int(ticks[cell]) - schedule.first_places[cell].tick for cell in cells)
+    with setup.reader() as reader, Bar(f"replaying to step {step:,}", total, "") as bar:
+        places = reader.map(lambda cell: _replay(schedule, cell, int(ticks[cell]), reader, bar), cells, setup.threads)
     return Schedule(setup, schedule.state_at(step, 0, ticks, dict(zip(cells, places, strict=True))))
 
 
@@ -54,8 +56,12 @@ def _rewound(schedule: Schedule) -> State:
     return first
 
 
-def _replay(schedule: Schedule, cell: int, tick: int, reader: Reader) -> Place:
+def _replay(schedule: Schedule, cell: int, tick: int, reader: Reader, bar: Bar) -> Place:
     (source, lane), place = schedule.lane_of(cell), schedule.first_places[cell]
     if place.tick >= tick:
         return place
-    return next(found.place for found in schedule.lanes[source].slices(lane, place, reader) if found.stop >= tick)
+    for found in schedule.lanes[source].slices(lane, place, reader):
+        bar.update(min(found.stop, tick) - found.place.tick)
+        if found.stop >= tick:
+            return found.place
+    raise AssertionError("a lane that is replayed has no end")
