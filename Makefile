@@ -12,7 +12,7 @@ demo: $(VENV)/.base
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadgroup
-	PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(BIN)/python -m pytest -n 2 tests/test_tokenizer*.py tests/test_stored.py
+	PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(BIN)/python -m pytest -n 2 tests/test_tokenizer*.py tests/test_stored.py tests/test_released.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
