@@ -4,10 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-import msgspec
 import numpy as np
 
-from streampack import keyed
+from streampack import fingerprints, keyed
 from streampack.config import Config
 from streampack.errors import ConfigError
 from streampack.objectives import Objective
@@ -53,15 +52,14 @@ class Recipe:
     @cached_property
     def fingerprint(self) -> dict[str, str]:
         """What fixes the ticks of a lane, by the name of the setting to blame."""
-        frame, options = self.frame, msgspec.to_builtins(self.packing)
-        options.pop("pad_to", None)
+        frame = self.frame
         return {
-            "tokenizer": self.tokenizer.digest,
-            "packing": keyed.digest(options),
+            fingerprints.TOKENIZER: self.tokenizer.digest,
+            fingerprints.PACKING: keyed.digest(self.packing.identity()),
             # A tick of `concat` is a token, whatever the rows' length.
-            "seq_len": "any" if isinstance(self.packing, Concat) else str(frame.seq_len),
-            "bos or eos": keyed.digest(frame.bos, frame.eos),
-            "objective": keyed.digest(frame.style, self.objective.identity(self.tokenizer)),
+            fingerprints.SEQ_LEN: "any" if isinstance(self.packing, Concat) else str(frame.seq_len),
+            fingerprints.FRAMING: keyed.digest(frame.bos, frame.eos),
+            fingerprints.OBJECTIVE: keyed.digest(frame.style, self.objective.identity(self.tokenizer)),
         }
 
 

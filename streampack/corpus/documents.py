@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampack import keyed, records
+from streampack import fingerprints, keyed, records
 from streampack.config import Reading
 from streampack.corpus.units import Units
 from streampack.errors import DataError
@@ -180,10 +180,10 @@ def reading_fingerprint(units: Units, reading: Reading) -> dict[str, str]:
     ]
     parsing = (reading.text_field, reading.document, reading.encoding, reading.separator)
     return {
-        "data": units.fingerprint,
-        "text_field, document, encoding or separator": keyed.digest(parsing)[:8],
-        "where or transform": keyed.digest(where, reading.transform is not None)[:8],
-        "split, holdout or subsample": keyed.digest([float(edge) for edge in units.interval])[:8],
+        fingerprints.DATA: units.fingerprint,
+        fingerprints.PARSING: keyed.digest(parsing)[:8],
+        fingerprints.FILTERS: keyed.digest(where, reading.transform is not None)[:8],
+        fingerprints.SHARE: keyed.digest([float(edge) for edge in units.interval])[:8],
     }
 
 

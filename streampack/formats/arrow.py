@@ -76,6 +76,7 @@ class Parquet(_Columnar):
     """A part is a run of row groups, or the whole file where files are too many to look into."""
 
     extensions = ("parquet", "pq")
+    stored_name = "Parquet"
     _first_groups: list[int] | None = None
 
     def _open(self, reader: Reader, metadata: Any = None) -> Any:
@@ -140,6 +141,7 @@ class Arrow(_Columnar):
     """Arrow's streaming form, which `datasets` saves, and its file form."""
 
     extensions = ("arrow", "feather")
+    stored_name = "Arrow"
 
     def divide(self, part_bytes: int, reader: Reader | None) -> None:
         import_extra("pyarrow", "parquet")

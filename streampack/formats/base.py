@@ -97,6 +97,7 @@ class Format(ABC):
 
 class FileFormat(Format):
     extensions: tuple[str, ...]
+    stored_name: str  # in saved states, so it can never change
 
     def __init__(self, file: File, reading: Reading) -> None:
         self.file, self.reading, self.name = file, reading, file.name
@@ -109,7 +110,7 @@ class FileFormat(Format):
         starts = (0, size // 2, max(0, size - _SAMPLE_BYTES)) if size > 16 * _SAMPLE_BYTES else ()
         spans = [(start, start + _SAMPLE_BYTES) for start in starts] or [(0, size)]
         samples = [reader.read(self.file, *span) for span in spans] if reader else []
-        return keyed.digest(type(self).__name__, size, samples)
+        return keyed.digest(self.stored_name, size, samples)
 
     @property
     def version(self) -> object | None:

@@ -15,6 +15,7 @@ _FIELDS = {
 
 class Hdf5(FileFormat):
     extensions = ("hdf5", "h5")
+    stored_name = "Hdf5"
     record_word = "row"
 
     def divide(self, part_bytes: int, reader: Reader | None) -> None:

@@ -41,6 +41,7 @@ def _as_record(value: object) -> Record | BadRecord:
 
 class JsonLines(LineFormat):
     extensions = ("jsonl", "ndjson", "jsonlines")
+    stored_name = "JsonLines"
 
     def parse_lines(self, lines: list[bytes], wanted: Wanted) -> Chunk:
         return list(map(parse_record, lines))
@@ -50,6 +51,7 @@ class Json(JsonLines):
     """A `.json` file holds lines, as in C4 and Dolma, or an array. Its first character tells which."""
 
     extensions = ("json",)  # type: ignore[assignment]
+    stored_name = "Json"
     _is_array: bool | None = None
 
     def divide(self, part_bytes: int, reader: Reader | None) -> None:

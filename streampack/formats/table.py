@@ -21,6 +21,7 @@ _CLOSED_CELL = re.compile(_OPEN_CELL.pattern + '"')
 
 class Table(TextFormat):
     extensions = ("csv", "tsv")
+    stored_name = "Table"
     record_word = "row"
 
     def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]:

@@ -25,6 +25,7 @@ _TEXT_MEMBERS = ("txt", "text", "cls")
 
 class Tar(SequentialFormat):
     extensions = ("tar", "tgz")
+    stored_name = "Tar"
 
     def divide(self, part_bytes: int, reader: Any) -> None:
         import webdataset  # noqa: F401  it loads torch, which is slow enough to keep out of the first batch

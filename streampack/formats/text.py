@@ -15,6 +15,7 @@ _BLANK_LINES = re.compile(rb"\n(?:[ \t]*\n)+")
 
 class PlainText(LineFormat):
     extensions = ("txt", "text", "md", "raw", "tokens")
+    stored_name = "PlainText"
 
     def divide(self, part_bytes: int, reader: Reader | None) -> None:
         if self.reading.document == "line":

@@ -18,6 +18,7 @@ _MOST_HEADER_BYTES = 1 << 20
 
 class Wet(SequentialFormat):
     extensions = ("wet",)
+    stored_name = "Wet"
 
     def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]:
         return chunked(self._records(stream))

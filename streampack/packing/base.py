@@ -91,6 +91,13 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
         """Whether its rows make sense only at the global batch size that they started with."""
         return self.is_contiguous
 
+    def identity(self) -> dict[str, object]:
+        """Its options that change the ticks, under the names that saved states know them by.
+
+        A new option goes in only where it is not at its default, or it would void every saved state.
+        """
+        raise NotImplementedError
+
     def adapt(self, frame: Frame) -> Frame:
         """Apply this packing's options to the frame, or raise ConfigError."""
         return frame

@@ -19,6 +19,9 @@ _MOST_SLICE_BYTES = 32 << 20
 class BestFit(WholeDocuments, tag="best_fit", frozen=True):
     max_docs: Positive | None = None
 
+    def identity(self) -> dict[str, object]:
+        return {"kind": "best_fit", "overflow": self.overflow, "max_docs": self.max_docs}
+
     def slice_bytes(self, frame: Frame) -> int:
         return int(np.clip(_ROWS_PER_SLICE * frame.seq_len * BYTES_PER_TOKEN, 512 << 10, _MOST_SLICE_BYTES))
 

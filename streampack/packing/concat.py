@@ -29,6 +29,9 @@ class _Stream(Packing, frozen=True):
 class Concat(_Stream, tag="concat", frozen=True):
     contiguous: bool = False
 
+    def identity(self) -> dict[str, object]:
+        return {"kind": "concat", "contiguous": self.contiguous}
+
     @property
     def is_contiguous(self) -> bool:
         return self.contiguous
@@ -57,6 +60,9 @@ class Window(_Stream, tag="window", frozen=True):
     """Each row starts `stride` tokens after the one before. What they share is context, not targets."""
 
     stride: Positive
+
+    def identity(self) -> dict[str, object]:
+        return {"kind": "window", "stride": self.stride}
 
     def adapt(self, frame: Frame) -> Frame:
         if self.stride > frame.seq_len:

@@ -28,6 +28,9 @@ class Sentences(Packing, tag="sentences", frozen=True):
     unit: Literal["sentence", "line"] = "sentence"
     across_documents: bool = True
 
+    def identity(self) -> dict[str, object]:
+        return {"kind": "sentences", "unit": self.unit, "across_documents": self.across_documents}
+
     def adapt(self, frame: Frame) -> Frame:
         if frame.style == "segment":
             raise ConfigError("`sentences` frames rows, and mlm's `isolate` frames documents: use `greedy` with it")

@@ -140,6 +140,9 @@ class Greedy(WholeDocuments, tag="greedy", frozen=True):
 
     max_docs: Positive | None = None
 
+    def identity(self) -> dict[str, object]:
+        return {"kind": "greedy", "overflow": self.overflow, "max_docs": self.max_docs}
+
     def arrange(self, pieces: Pieces, extra: int, capacity: int, setting: Setting) -> tuple[Pieces, np.ndarray]:
         return pieces, fill_in_order(pieces.lengths + extra, capacity, self.max_docs)
 
@@ -149,6 +152,9 @@ class OnePerRow(WholeDocuments, tag="none", frozen=True):
 
     pad_to: Literal["longest", "seq_len"] | Positive = "longest"
     sort_by_length: bool = False
+
+    def identity(self) -> dict[str, object]:
+        return {"kind": "none", "overflow": self.overflow, "sort_by_length": self.sort_by_length}
 
     @property
     def needs_fixed_batch(self) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
-from streampack import keyed
+from streampack import fingerprints, keyed
 from streampack.config import MAX_GLOBAL_BATCH_SIZE, Config
 from streampack.errors import ConfigError
 from streampack.recipe import Recipe
@@ -67,13 +67,14 @@ class Setup:
     @cached_property
     def _settings(self) -> dict[str, str]:
         config = self.config
-        settings = {"seed": str(config.seed), "shuffle": str(config.shuffle), **self.recipe.fingerprint}
+        settings = {fingerprints.SEED: str(config.seed), fingerprints.SHUFFLE: str(config.shuffle)}
+        settings.update(self.recipe.fingerprint)
         if config.packing.is_contiguous:
-            settings["kind of end (epochs or steps)"] = str(bool(config.epochs))
+            settings[fingerprints.KIND_OF_END] = str(bool(config.epochs))
         return settings
 
     def settings(self, timeline: Timeline, step: int, rows: int) -> dict[str, str]:
-        return {**self._settings, "phases": timeline.fingerprint(step + bool(rows))}
+        return {**self._settings, fingerprints.PHASES: timeline.fingerprint(step + bool(rows))}
 
     def weights(self, timeline: Timeline, step: int) -> str:
         return keyed.digest([source.name for source in self.sources], timeline.weights(np.array([step])).tolist())
