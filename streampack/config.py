@@ -5,13 +5,12 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_type_hints
 
 import msgspec
 import numpy as np
-import yaml
 
+from streampack import naming
 from streampack.errors import ConfigError
 from streampack.objectives import AnyObjective, Causal
 from streampack.packing import AnyPacking, Concat
@@ -26,7 +25,6 @@ Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
 LONE_SOURCE = "default"  # the name of a source that is not part of a mix
 MAX_SEQ_LEN = 1 << 24
 MAX_GLOBAL_BATCH_SIZE = 1 << 20
-_TRAINING_ONLY = ("steps", "num_tokens", "epochs", "phases", "skip_steps", "drop_last")
 
 
 class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -55,9 +53,13 @@ class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         self.encoding = codecs.lookup(self.encoding).name
         if self.transform is not None and not callable(self.transform):
             raise ConfigError("`transform` must be a function from a record to a record or None")
+        if self.split == naming.ALL and self.holdout:
+            raise ConfigError('split="all" reads what `holdout` should keep for validation: leave one of them out')
         for field, operator, value in self.where or []:
             if operator in ("in", "not in") and not isinstance(value, list | tuple | set | frozenset):
                 raise ConfigError(f"where: `{field} {operator}` needs a list of values, not {value!r}")
+            if operator in ("<", "<=", ">", ">=") and (value is None or isinstance(value, list | tuple | dict)):
+                raise ConfigError(f"where: `{field} {operator}` needs a number, a date or a text, not {value!r}")
             if isinstance(value, list) and {bool, str} <= set(map(type, value)):
                 raise ConfigError(f"where: {value} mixes words and truth values. In YAML, quote words such as 'no'.")
 
@@ -143,6 +145,10 @@ class Config(Reading, kw_only=True):
         if self.packing.is_contiguous:
             raise ConfigError("a mix moves rows between sources at each step, so it cannot be `contiguous`")
 
+    def training_sources(self) -> dict[str, SourceConfig]:
+        """Those that the same mix would train on."""
+        return {name: msgspec.structs.replace(source, split=naming.TRAIN) for name, source in self.sources().items()}
+
     def sources(self) -> dict[str, SourceConfig]:
         """By name, each with the reading settings that it does not override."""
         shared = {name: getattr(self, name) for name in Reading.__struct_fields__}
@@ -153,8 +159,30 @@ class Config(Reading, kw_only=True):
         for name, entry in sorted(given.items(), key=lambda item: str(item[0])):
             if not isinstance(entry, Mapping) or "path" not in entry:
                 raise ConfigError(f'source {name!r} must be like {{"path": ..., "weight": 0.5}}')
-            found[str(name)] = convert({**shared, **entry}, SourceConfig, f"source {name!r}: ")
+            settings = {**shared, **entry}
+            if "split" in entry:
+                settings.update(self._split_of_source(str(name), entry))
+            found[str(name)] = convert(settings, SourceConfig, f"source {name!r}: ")
         return found
+
+    def _split_of_source(self, name: str, entry: Mapping[str, Any]) -> dict[str, Any]:
+        """A source's own `split` must not let one mix give the same records to training and to validation."""
+        own = str(entry["split"])
+        if naming.is_for_evaluation(own):
+            if self.split == naming.TRAIN:
+                raise ConfigError(
+                    f"source {name!r} has split={own!r} in a mix that is for training. To evaluate on the mix, "
+                    'set its own `split` to "all". To train on those files, give them as the `path`.'
+                )
+            return {}
+        if not naming.is_for_evaluation(self.split):
+            return {"holdout": entry.get("holdout", 0)} if own == naming.ALL else {}
+        if own == naming.ALL:
+            raise ConfigError(
+                f'source {name!r} has split="all", so it is trained on whole, and has no {self.split!r}. '
+                "Leave it out of this mix, or leave its `split` out."
+            )
+        return {"split": self.split}
 
 
 def make_config(settings: Mapping[str, Any]) -> Config:
@@ -162,6 +190,12 @@ def make_config(settings: Mapping[str, Any]) -> Config:
     objective = settings["objective"] = _mode("objective", settings.get("objective", "causal"), AnyObjective)
     settings["packing"] = _mode("packing", settings.get("packing", objective.default_packing), AnyPacking)
     return convert(settings, Config)
+
+
+def sources_of(settings: Mapping[str, Any]) -> dict[str, SourceConfig]:
+    """The sources that some settings name, whatever else those lack."""
+    kept = {name: value for name, value in settings.items() if name == "source" or name in Reading.__struct_fields__}
+    return make_config({**kept, "tokenizer": None, "seq_len": 1, "batch_size": 1, "steps": 1}).sources()
 
 
 def _mode(setting: str, given: Any, union: Any) -> Any:
@@ -205,28 +239,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def read_yaml(path: str | os.PathLike[str], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A file's settings, then those under `splits` for the chosen split, then the overrides."""
-    try:
-        settings = yaml.safe_load(Path(path).read_bytes())
-    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a secret
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
-    except (OSError, yaml.YAMLError) as error:
-        raise ConfigError(f"cannot read {path}: {error}") from None
-    splits = settings.pop("splits", {}) if isinstance(settings, dict) else None
-    if not isinstance(splits, dict) or not all(isinstance(own, dict) for own in splits.values()):
-        raise ConfigError(f"{path} must map settings to values, and `splits` must map names to settings")
-    split = overrides.get("split", settings.get("split", "train"))
-    if split != settings.get("split", "train"):
-        settings = {name: value for name, value in settings.items() if name not in _TRAINING_ONLY}
-    own = splits.get(split, {})
-    if "source" in own and split != "train":  # files of its own, rather than a share of the training files
-        own, overrides = {"split": "all", **own}, {k: v for k, v in overrides.items() if k != "split"}
-    for layer in (own, overrides):
-        if layer.keys() & {"steps", "num_tokens", "epochs"}:
-            settings.update(steps=None, num_tokens=None, epochs=None)
-        settings.update(layer)
-    return settings

@@ -1,10 +1,12 @@
 """PackedDataset: the public face of a stream. It holds where the next iteration starts, and little else."""
 
+import atexit
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from functools import partial
 from itertools import chain
 from typing import Any, Self
@@ -14,7 +16,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from streampack import advice, cores, held, misuse, ranks
 from streampack.batch import Batch, delivered_batches
-from streampack.config import make_config, read_yaml
+from streampack.config import make_config, sources_of
+from streampack.config_file import ConfigFile
+from streampack.corpus.overlap import refuse_overlap
 from streampack.errors import ConfigError, StateError
 from streampack.formats.memory import InMemory
 from streampack.inspection.trace import Segment, trace
@@ -31,6 +35,21 @@ from streampack.stream.state import State
 
 StateDict = dict[str, Any]
 Producing = Callable[[], AbstractContextManager[Iterator[list[Part]]]]
+
+_running: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
+
+
+def _closing(batches: Generator[Batch, None, None]) -> AbstractContextManager[Iterator[Batch]]:
+    _running.add(batches)
+    return closing(batches)
+
+
+@atexit.register
+def _close_all() -> None:
+    """An iterator that a script still holds would be closed later, when the modules that it needs are gone."""
+    for batches in list(_running):
+        with suppress(ValueError):  # another thread is inside it
+            batches.close()
 
 
 class PackedDataset(IterableDataset[Batch]):
@@ -55,10 +74,13 @@ class PackedDataset(IterableDataset[Batch]):
 
     @classmethod
     def from_config(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
-        settings = read_yaml(path, overrides)
+        file = ConfigFile(path)
+        settings = file.settings(overrides)
         if "source" not in settings:
             raise ConfigError(f"{path} names no `source`")
-        return cls(**{str(name): value for name, value in settings.items()})
+        if training := file.training_settings(overrides):
+            refuse_overlap(sources_of(training), sources_of(settings))
+        return cls(**settings)
 
     @classmethod
     def from_records(cls, records: Sequence[Any], **settings: Any) -> Self:
@@ -111,7 +133,7 @@ class PackedDataset(IterableDataset[Batch]):
         while schedule is not self._schedule:
             schedule = self._schedule
             self._progress = progress = Progress(schedule)
-            with closing(self._batches(progress, producing)) as batches:
+            with _closing(self._batches(progress, producing)) as batches:
                 for batch in batches:
                     yield batch
                     if schedule is not self._schedule:
@@ -132,7 +154,7 @@ class PackedDataset(IterableDataset[Batch]):
 
         def batches(progress: Progress) -> Iterator[Batch]:
             producing = partial(background.running, schedule, min(1, self._setup.threads), turn, num_turns)
-            with closing(self._batches(progress, producing, turn, num_turns)) as own:
+            with _closing(self._batches(progress, producing, turn, num_turns)) as own:
                 for batch in own:
                     if self._mailbox.number != number:
                         raise StateError("the position changed while a DataLoader's workers ran: call iter() again")

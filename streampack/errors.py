@@ -3,9 +3,22 @@
 from importlib import import_module
 from typing import Any
 
+_LONGEST_MESSAGE = 1200  # characters: most of a terminal's screen
+
+
+def shortened(message: str) -> str:
+    """The cause comes first and the remedy last, so what gives way is the middle, where input is quoted."""
+    if len(message) <= _LONGEST_MESSAGE:
+        return message
+    half = _LONGEST_MESSAGE // 2
+    return f"{message[:half]} ... {message[-half:]}"
+
 
 class StreampackError(Exception):
     """The base of every error that streampack raises."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(shortened(message))
 
 
 class ConfigError(StreampackError, ValueError):

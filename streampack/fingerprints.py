@@ -13,9 +13,15 @@ FRAMING = "bos or eos"
 OBJECTIVE = "objective"
 KIND_OF_END = "kind of end (epochs or steps)"
 PHASES = "phases"
+CLASSES = "labels or regression"
+SINCE_VERSION_2 = (CLASSES,)
 
 # Of a source. A state lists their values in this order.
 DATA = "data"
 PARSING = "text_field, document, encoding or separator"
 FILTERS = "where or transform"
 SHARE = "split, holdout or subsample"
+NUM_REQUIRED = 4
+# Since version 2. Either is empty where it was not taken, and then rules nothing out.
+CONTENT = "data (a file was edited)"
+TRANSFORM = "transform (it gives other documents)"

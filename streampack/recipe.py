@@ -39,15 +39,16 @@ class Recipe:
         return self.packing.ticks_per_row(self.frame)
 
     def tokenize(self, documents: list[bytes], counts: Counter[str]) -> tuple[Tokens, np.ndarray]:
-        """The tokens of the documents that have any, and which those are."""
+        """The token sequences that are not empty, and the document of each."""
         tokens = self.packing.tokenize(
             documents, lambda texts: self.objective.encode(texts, self.tokenizer, self.frame, counts)
         )
         kept = tokens.lengths.nonzero()[0]
-        if len(kept) < len(documents):
-            counts["empty_records"] += len(documents) - len(kept)
+        owners = kept if tokens.owners is None else tokens.owners[kept]
+        if len(kept) < len(tokens.lengths):
+            counts["empty_records"] += len(documents) - len(set(owners.tolist()))
             tokens = tokens.only(tokens.ids, tokens.lengths)
-        return tokens, kept
+        return tokens, owners
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:
@@ -60,6 +61,7 @@ class Recipe:
             fingerprints.SEQ_LEN: "any" if isinstance(self.packing, Concat) else str(frame.seq_len),
             fingerprints.FRAMING: keyed.digest(frame.bos, frame.eos),
             fingerprints.OBJECTIVE: keyed.digest(frame.style, self.objective.identity(self.tokenizer)),
+            **self.objective.fingerprint(),
         }
 
 

@@ -1,16 +1,13 @@
 """Records, as formats give them, and documents, as lanes hold them.
 
-A record is a dict. A document is bytes, which are compact and have a size: UTF-8 text, `Ids`, or what
+A record is a dict. A document is bytes, which are compact and have a size: UTF-8 text, token ids, or what
 an objective chose to keep of a record.
 """
 
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from streampack.errors import DataError
-from streampack.tokens import SPECIAL
 
 MAX_DOCUMENT_BYTES = 256 << 20
 MISSING: Any = object()
@@ -28,10 +25,6 @@ class BadRecord(Exception):
 
 class Texts(list[bytes]):
     """Stands for records of which only the text, as valid UTF-8, was asked for."""
-
-
-class Ids(bytes):
-    """A document that is already tokenized, as uint32."""
 
 
 def too_large(where: str) -> DataError:
@@ -54,6 +47,18 @@ def lookup(record: Any, field: str) -> Any:
         return record[alike[0]]
     outer, dot, inner = field.partition(".")
     return lookup(lookup(record, outer), inner) if dot else MISSING
+
+
+def has_content(record: Any, text_field: str) -> bool:
+    """Whether it has a field that could be trained on."""
+    if not isinstance(record, dict):
+        return False
+    if text_field in record or not record.keys().isdisjoint(OTHER_CONTENT):
+        return True
+    try:
+        return lookup(record, text_field) is not MISSING
+    except BadRecord:  # there are several
+        return True
 
 
 def require(record: Record, field: str, setting: str) -> Any:
@@ -83,22 +88,3 @@ def decoded(data: bytes, encoding: str) -> str:
         return data.decode(encoding)
     except UnicodeError as error:
         raise BadRecord(f"{error}; if the file is not {encoding}, set `encoding`") from None
-
-
-def as_ids(record: Record, field: str, vocabulary_size: int) -> Ids:
-    """Token ids, less those that an attention mask marks as padding."""
-    try:
-        ids = np.asarray(lookup(record, field))
-    except ValueError:  # lists of different lengths
-        ids = np.asarray(None)
-    if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
-        raise BadRecord(f"`{field}` is neither a string nor a list of token ids")
-    if len(ids) and not 0 <= ids.min() <= ids.max() < vocabulary_size:
-        raise BadRecord(f"`{field}` has ids outside the tokenizer's {vocabulary_size:,}; use the one that made them")
-    ids = ids.astype(np.uint32)
-    kept, special = record.get("attention_mask"), record.get("special_tokens_mask")
-    if any(mask is not None and np.shape(mask) != ids.shape for mask in (kept, special)):
-        raise BadRecord(f"its masks are not as long as `{field}`")
-    if special is not None:
-        ids[np.asarray(special) != 0] |= SPECIAL
-    return Ids((ids if kept is None else ids[np.asarray(kept) != 0]).tobytes())

@@ -17,12 +17,14 @@ PADDING = 1 << 29
 SPECIAL = 1 << 28  # BOS, EOS or another token that framing added
 CONTEXT = 1 << 27  # attended to, but never a target
 SECOND = 1 << 26  # in the second text of a pair
+CONTEXT_NEXT = 1 << 25  # an EOS that framing adds after this token is CONTEXT
 
 
 class Tokens:
     """Several token sequences in one flat array: sequence i is ids[offsets[i] : offsets[i + 1]]."""
 
     labels: np.ndarray | None = None  # 32 bits for each sequence, when it is to be classified
+    owners: np.ndarray | None = None  # each sequence's document, where one may give several
     cuts: np.ndarray | None = None  # the offsets of sentences, when rows are to end with one
 
     def __init__(self, ids: np.ndarray, offsets: np.ndarray) -> None:

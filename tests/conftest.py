@@ -54,3 +54,13 @@ def large_shards(tmp_path_factory, large_texts):
     from helpers import make_shards
 
     return make_shards(tmp_path_factory.mktemp("large"), large_texts, "--shard-size", "6MB")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(name, data):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(data)
+        return tmp_path / name
+
+    return save

@@ -14,7 +14,8 @@ import yaml
 from helpers import ROOT, cli, dataset, picture
 
 from streampack import PackedDataset
-from streampack.config import Config, Phase, Reading, SourceConfig, make_config, read_yaml
+from streampack.config import Config, Phase, Reading, SourceConfig, make_config
+from streampack.config_file import ConfigFile
 from streampack.formats import BY_EXTENSION
 from streampack.objectives import AnyObjective, Causal, Chat, Objective
 from streampack.packing import AnyPacking
@@ -105,7 +106,7 @@ def test_yaml_examples_are_valid(checkout):
     assert examples
     for example in examples:
         (checkout / "example.yaml").write_text(example)
-        config = make_config(read_yaml("example.yaml", {}))
+        config = make_config(ConfigFile("example.yaml").settings({}))
         if "://" not in str(config.source):
             assert sum(1 for _ in PackedDataset.from_config("example.yaml"))
 

@@ -74,7 +74,7 @@ def streams(stored, scratch):
         "skip": (files / "bad.jsonl", {"on_error": "skip"}),
         "holdout": (shards, {"holdout": 0.3, "subsample": 0.8, "steps": 60}),
         "validation": (raw, {"holdout": 0.5, "split": "validation"}),
-        "all": (raw, {"holdout": 0.5, "split": "all"}),
+        "all": (raw, {"split": "all"}),  # saved with a `holdout`, which CHANGELOG.md says to leave out
         "in order": (shards, {"shuffle": False, "epochs": 2, "drop_last": True}),
         "tokens": (shards, {"num_tokens": 9000, "bos": False, "seed": 3}),
         "contiguous": (shards, {"packing": {"kind": "concat", "contiguous": True}}),
@@ -196,7 +196,7 @@ def write_files(folder):
     import pyarrow as pa
     import pyarrow.parquet as pq
     import zstandard
-    from test_formats import WRITERS, table, wet
+    from writers import WRITERS, table, wet
 
     def save(name, data):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

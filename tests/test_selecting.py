@@ -1,11 +1,14 @@
 """Filters, transforms and splits."""
 
 import gzip
+from datetime import date, datetime
+from decimal import Decimal
 
+import numpy as np
 import pytest
 from helpers import check_promises, dataset, documents, make_shards, write_jsonl
 
-from streampack import DataError, PackedDataset
+from streampack import ConfigError, DataError, PackedDataset
 from streampack.corpus import units
 
 RECORDS = [
@@ -108,3 +111,157 @@ def test_one_yaml_describes_both_splits(shards, tmp_path):
     assert [next(iter(data))["input_ids"].shape[1] for data in (train, validation)] == [64, 128]
     path.write_text(common + f"splits: {{validation: {{source: {write_jsonl(tmp_path / 'v.jsonl', ['held out'])}}}}}")
     assert [batch.num_targets for batch in PackedDataset.from_config(path, split="validation")] == [9]
+
+
+NOON = datetime(2020, 5, 1, 12)
+
+
+@pytest.mark.parametrize(
+    ("kept", "dropped", "condition"),
+    [
+        ("900", "10000", ["<", "1e3"]),
+        ("900", "10000", ["<", 1000]),
+        ("10", "2", [">", "3"]),
+        ("2020-05-01", "2019-12-31", [">=", "2020"]),
+        ("007", "7", ["==", "007"]),
+        ("1234567890123456788", "1234567890123456789", ["not in", [1234567890123456789]]),
+        (1234567890123456788, 1234567890123456789, ["!=", "1234567890123456789"]),
+        (8, 7, ["not in", ["7"]]),
+        (7, 8, ["in", ["n/a", 7]]),
+        ("7.0", "n/a", ["in", [7, "none"]]),
+        (False, True, ["not in", ["true"]]),
+        ("TRUE", "false", ["==", True]),
+        (Decimal("0.1"), Decimal("0.2"), ["==", 0.1]),
+        (np.float32(0.7), np.float32(0.6), [">=", 0.7]),
+        (np.float32(0.7), np.float32(0.6), ["==", 0.7]),
+        (b"en", b"fr", ["==", "en"]),
+        ("2020-05-01", "2020-05-02", ["==", date(2020, 5, 1)]),
+        ("2020-05-01T12:00:00Z", "2020-05-02T00:00:00Z", ["<=", date(2020, 5, 1)]),
+        (date(2020, 5, 2), date(2020, 5, 1), ["not in", ["2020-05-01"]]),
+        (NOON, NOON.replace(day=2), ["==", "2020-05-01"]),
+        (NOON, NOON.replace(hour=10), [">", "2020-05-01T13:00+02:00"]),
+        (["ok"], ["ok", "nsfw"], ["not in", ["nsfw"]]),
+        (np.array([1, 2]), np.array([3]), ["in", ["2"]]),
+        (["a", 1], ["a"], ["==", ["a", "1"]]),
+        (None, "b", ["in", [None, "a"]]),
+    ],
+    ids=str,
+)
+def test_where_compares_values_as_what_they_spell(kept, dropped, condition):
+    records = [{"text": "kept", "f": kept}, {"text": "dropped", "f": dropped}]
+    assert documents(records, where=[["f", *condition]]) == ["kept"]
+
+
+@pytest.mark.parametrize(
+    ("value", "condition"),
+    [
+        (7, ["!=", "seven"]),
+        ("no", ["!=", False]),
+        (["a"], ["!=", "a"]),
+        ("a", ["!=", ["a"]]),
+        ({"a": 1}, ["not in", ["a"]]),
+        (1588334400, [">", date(2020, 1, 1)]),
+        (NOON, ["!=", 2020]),
+        (1234567890123456789.0, ["!=", 1234567890123456789]),
+    ],
+    ids=str,
+)
+def test_where_stops_where_it_cannot_compare(value, condition):
+    with pytest.raises(DataError, match="index 0: `where` cannot tell"):
+        dataset([{"text": "a", "f": value}], where=[["f", *condition]])
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(text):
+        (tmp_path / "c.yaml").write_text("tokenizer: bytes\nseq_len: 512\nbatch_size: 1\npacking: greedy\n" + text)
+        return tmp_path / "c.yaml"
+
+    return write
+
+
+def texts_in(batches):
+    return {segment.text for batch in batches for segment in batches.trace(batch)}
+
+
+@pytest.mark.parametrize(
+    "condition", ["ppl, '==', 1e3", "ppl, '>', 9.5e2", "code, '==', 01234", "day, '<', 2020-05-02", "note, '==', null"]
+)
+def test_where_in_yaml_on_a_table(saved, config, condition):
+    table = saved("a.csv", b"text,ppl,code,day,note\nkept,1000,01234,2020-05-01,\nother,900,668,2020-05-02,x\n")
+    assert texts_in(PackedDataset.from_config(config(f"source: {table}\nwhere: [[{condition}]]"))) == {"kept"}
+
+
+@pytest.mark.parametrize(
+    ("text", "key"),
+    [
+        ("seq_len: 8", "seq_len"),
+        ("source: {a: {path: x}, a: {path: y}}", "a"),
+        ("source: {a: {path: x, weight: 1, weight: 2}}", "weight"),
+        ("phases: [{step: 1, weights: {b: 1, 'b': 2}}]", "b"),
+    ],
+)
+def test_a_yaml_key_that_is_given_twice(config, text, key):
+    with pytest.raises(ConfigError, match=f"line 5: `{key}` is given twice"):
+        PackedDataset.from_config(config(text))
+
+
+def test_a_yaml_merge_may_be_overridden(config, shards):
+    text = f"steps: 2\nsource:\n a: &a {{path: {shards}, weight: 1}}\n b: &b {{<<: *a, weight: 0}}\n c: {{<<: *b}}"
+    assert [batch.sources for batch in PackedDataset.from_config(config(text))] == [["a"], ["a"]]
+
+
+@pytest.fixture
+def corpora(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a/0", "a/1", "b/0", "named/train", "named/valid", "named/test"):
+        write_jsonl(tmp_path / f"{name}.jsonl", [f"{name} {n}" for n in range(30)])
+    (tmp_path / "a.txt").write_text("".join(f"line {n}\nmore {n}\n\n" for n in range(30)))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "source: named",
+        "source: named\nsplits: {valid: {split: test}}",
+        "source: a\nsplits: {train: {holdout: 0.3}, validation: {holdout: 0.2}}",
+        "source: a\nholdout: 0.2\nsplits: {validation: {source: b}}",
+        "source: {x: {path: a, split: train}, y: {path: b}}\nholdout: 0.2",
+        "source: {x: {path: a, holdout: 0.2}, y: {path: named, split: train}}",
+        "source: {x: {path: a}, y: {path: a, where: [[id, '<', 20]]}}\nholdout: 0.2",
+    ],
+)
+def test_validation_is_apart_from_training(corpora, config, text):
+    path = config(text + "\nsteps: 24")
+    train, validation = (texts_in(PackedDataset.from_config(path, split=split)) for split in ("train", "validation"))
+    assert train and validation and not train & validation
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "source: a\nsplits: {validation: {holdout: 0.1}}",
+        "source: a\nholdout: 0.1\nsplits: {validation: {holdout: 0.2}}",
+        "source: a\nholdout: 0.1\nsplits: {train: {holdout: 0}}",
+        "source: a\nholdout: 0.1\nsplit: all",
+        "source: named\nsplit: all",
+        "source: named\nsplits: {validation: {split: train}}",
+        "source: a\nsplits: {validation: {source: a/1.jsonl}}",
+        "source: a\nholdout: 0.1\nsplits: {validation: {source: a/1.jsonl, split: validation}}",
+        "source: a\nholdout: 0.1\nsplits: {train: {source: [a, b]}}",
+        "source: a.txt\ndocument: line\nholdout: 0.2\nsplits: {validation: {document: paragraph}}",
+        "source: {x: {path: a, split: all}, y: {path: b}}\nholdout: 0.1",
+        "source: {x: {path: named, split: validation}, y: {path: b}}\nholdout: 0.1",
+        "source: {x: {path: a}, y: {path: a/1.jsonl}}\nholdout: 0.1",
+        "source: {x: {path: a, holdout: 0.1}, y: {path: a, holdout: 0.3}}",
+        "source: synthetic://?documents=99\nsplits: {validation: {holdout: 0.1}}",
+    ],
+)
+def test_validation_that_would_overlap_training_is_refused(corpora, config, text):
+    with pytest.raises(ConfigError, match=r"trains on|trained on|for training|keep for validation"):
+        PackedDataset.from_config(config(text + "\nsteps: 5"), split="validation")
+
+
+def test_overlapping_sources_are_refused_as_keywords_too(corpora):
+    with pytest.raises(ConfigError, match="trains on"):
+        dataset({"x": {"path": "a"}, "y": {"path": "a/1.jsonl"}}, holdout=0.1, split="validation")

@@ -61,7 +61,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--document", choices=("file", "paragraph", "line"), help="in plain text (default: file)")
     add("--encoding", help="of text files (default: utf-8)")
     add("--separator", help="of CSV files (default: found from the header)")
-    add("--split", help="train, validation, or a saved data set's own")
+    add("--split", help="train, validation, test, another that files are named for, or all")
     add("--holdout", type=float, metavar="SHARE", help="the share of validation")
     add("--subsample", type=float, metavar="SHARE", help="the share of the split to use")
     add("--on-error", choices=("raise", "skip"), help="for a bad record (default: raise)")

@@ -7,7 +7,8 @@ from typing import Any
 
 from streampack import cores
 from streampack.cli.arguments import given_settings
-from streampack.config import Config, make_config, read_yaml
+from streampack.config import Config, make_config
+from streampack.config_file import ConfigFile
 from streampack.errors import StateError
 from streampack.stream import state
 from streampack.stream.resume import resumed
@@ -21,7 +22,7 @@ _FOR_A_SOURCE = {"tokenizer": "bytes", "seq_len": 2048, "batch_size": 8}
 def read_settings(arguments: Namespace) -> dict[str, Any]:
     flags = {**given_settings(arguments, Config.__struct_fields__), **dict(arguments.set)}
     if arguments.config.lower().endswith((".yaml", ".yml")):
-        return read_yaml(arguments.config, flags)
+        return ConfigFile(arguments.config).settings(flags)
     return {"source": arguments.config, **_FOR_A_SOURCE, **flags}
 
 

@@ -14,7 +14,7 @@ from streampack.sharder.verify import find_damage
 
 
 def run(arguments: Namespace) -> int:
-    inputs, _ = find_inputs(arguments.folder, Reading(storage_options=arguments.storage_options))
+    inputs, _ = find_inputs(arguments.folder, Reading(storage_options=arguments.storage_options, split="all"))
     shards = [found for found in inputs if isinstance(found, Shard)]
     if not shards:
         raise ConfigError("there is no manifest.json to verify against: give a folder that `streampack shard` wrote")

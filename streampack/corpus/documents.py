@@ -1,35 +1,28 @@
 """Records to documents: take the split's share, filter, transform, and deal with bad and empty ones."""
 
 import logging
-import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampack import fingerprints, keyed, records
+from streampack import records
 from streampack.config import Reading
 from streampack.corpus.units import Units
-from streampack.errors import DataError
-from streampack.formats import Chunk, Wanted
-from streampack.records import MISSING, BadRecord, Record, Texts
+from streampack.corpus.where import Condition
+from streampack.errors import DataError, shortened
+from streampack.formats import Chunk, Format, Wanted
+from streampack.formats.base import ORDER
+from streampack.records import BadRecord, Record, Texts
 from streampack.storage import Reader
+from streampack.tokenized import has_marks
 from streampack.tokens import lengths_of
 
 log = logging.getLogger("streampack")
 
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "in": lambda value, values: value in values,
-    "not in": lambda value, values: value not in values,
-}
 _LOGGED_BAD_RECORDS = 10
 
 
@@ -58,20 +51,30 @@ class Documents:
     reading: Reading
     fields: tuple[str, ...] | None  # those that `to_document` looks at; None for all
     is_text: bool  # whether `to_document` gives a record's text as it is
-    to_document: Callable[[Record], bytes]
+    to_document: Callable[[Record, str], bytes]  # from a record and its text field
     _num_logged: int = 0
 
     def __post_init__(self) -> None:
         reading = self.reading
+        self._conditions = [Condition(*condition) for condition in reading.where or []]
         filtered = tuple(field for field, _, _ in reading.where or [])
         fields = None if reading.transform else self.fields
         is_plain = self.is_text and not (filtered or reading.transform)
         self._wanted = Wanted(fields, filtered, reading.text_field if is_plain else None)
 
-    def open(self, unit: int, reader: Reader) -> Iterator[Kept]:
+    def open(self, unit: int, reader: Reader, order: int = ORDER) -> Iterator[Kept]:
         """Starts any remote read at once."""
         source, part = self.units.find(unit)
-        return self._read(unit, source.open(part, reader, self._wanted), reader)
+        return self._read(unit, source, source.open(part, reader, self._wanted._replace(order=order)), reader)
+
+    def first_documents(self, count: int, reader: Reader) -> list[bytes | None]:
+        """What becomes of the corpus's first records. A fault is left for the reading itself to report."""
+        source, documents = self.units.inputs[0], []
+        with suppress(Exception):
+            for record in next(source.open(0, reader, self._wanted))[:count]:
+                with suppress(BadRecord):
+                    documents.append(self._document(record, source) if isinstance(record, dict) else None)
+        return documents
 
     def locate(self, origin: int, reader: Reader) -> tuple[str, str]:
         """A document's file, and its place there."""
@@ -79,7 +82,7 @@ class Documents:
         source, part = self.units.find(unit)
         return source.name, source.locate(part, index, reader)
 
-    def _read(self, unit: int, chunks: Iterator[Chunk], reader: Reader) -> Iterator[Kept]:
+    def _read(self, unit: int, source: Format, chunks: Iterator[Chunk], reader: Reader) -> Iterator[Kept]:
         num_read = 0
         for chunk in chunks:
             reader.check()
@@ -89,39 +92,44 @@ class Documents:
                 chunk = type(chunk)(chunk[index] for index in is_in_split.nonzero()[0].tolist())  # type: ignore[misc]
                 indices = indices[is_in_split]
             origins, counts = indices + (unit << 32), Counter[str]()
-            documents = self._texts(chunk)
+            documents = self._texts(chunk, source)
             if documents is None or not (sizes := lengths_of(documents)).all():
-                documents, origins = self._one_by_one(documents or chunk, origins, counts, reader)
+                documents, origins = self._one_by_one(documents or chunk, source, origins, counts, reader)
                 sizes = lengths_of(documents)
             counts["records"] += len(documents)
             if sizes.max(initial=0) > records.MAX_DOCUMENT_BYTES:
                 raise records.too_large(", ".join(self.locate(int(origins[sizes.argmax()]), reader)))
             yield Kept(documents, sizes, origins, counts)
 
-    def _texts(self, chunk: Chunk) -> list[bytes] | None:
+    def _texts(self, chunk: Chunk, source: Format) -> list[bytes] | None:
         """The quick way, for a chunk in which every record simply has its text."""
         if isinstance(chunk, Texts):
             return chunk
-        if field := self._wanted.text_field:
-            try:
-                return [record[field].encode() for record in chunk]  # type: ignore[index]
-            except (KeyError, TypeError, AttributeError, UnicodeError):
-                pass
-        return None
+        field = self._wanted.text_field
+        if field is None or source.text_field != "text":
+            return None
+        found: list[Any] = chunk
+        try:
+            texts = [record[field].encode() for record in found if "input_ids" not in record or not has_marks(record)]
+        except (KeyError, TypeError, AttributeError, UnicodeError):
+            return None
+        return texts if len(texts) == len(chunk) else None
 
     def _one_by_one(
-        self, items: list[Any], origins: np.ndarray, counts: Counter[str], reader: Reader
+        self, items: list[Any], source: Format, origins: np.ndarray, counts: Counter[str], reader: Reader
     ) -> tuple[list[bytes], np.ndarray]:
         documents, kept = [], []
         for item, origin in zip(items, origins.tolist(), strict=True):
             if item is None:
                 continue
             try:
-                document = item if isinstance(item, bytes) else self._document(item)
+                document = item if isinstance(item, bytes) else self._document(item, source)
                 fate = "filtered_records" if document is None else "empty_records"
             except BadRecord as error:
                 self._report(error, origin, reader)
                 document, fate = None, "bad_records"
+            except DataError as error:
+                raise DataError(f"{', '.join(self.locate(origin, reader))}: {error}") from None
             except Exception as error:
                 error.add_note(f"while streampack read {', '.join(self.locate(origin, reader))}")
                 raise
@@ -133,19 +141,27 @@ class Documents:
                 counts["records"] += 1
         return documents, np.array(kept, np.int64)
 
-    def _document(self, record: Record | BadRecord) -> bytes | None:
+    def _document(self, record: Record | BadRecord, source: Format) -> bytes | None:
         if isinstance(record, BadRecord):
             raise record
-        for condition in self.reading.where or ():
-            if not _holds(record, *condition):
+        if source.partition:
+            record = {**source.partition, **record}
+        for condition in self._conditions:
+            if not condition.holds(record, source.has_nulls):
                 return None
+        text = record.get("text")
         if self.reading.transform:
             record = self.reading.transform(record)
             if record is None:
                 return None
             if not isinstance(record, Mapping):
                 raise DataError(f"`transform` returned a {type(record).__name__}; return a record (a dict) or None")
-        return self.to_document(record)
+        field = self.reading.text_field
+        # Shards that were made from another field may also hold one called "text", which is not their text.
+        is_untouched = record.get("text") is text and text is not record.get(source.text_field, text)
+        if field == "text" and is_untouched:
+            field = source.text_field
+        return self.to_document(record, field)
 
     def _report(self, error: BadRecord, origin: int, reader: Reader) -> None:
         if self.reading.on_error == "raise":
@@ -153,38 +169,7 @@ class Documents:
             raise DataError(f'{where}: {error}. To pass over bad records, set on_error="skip".') from None
         if self._num_logged < _LOGGED_BAD_RECORDS:
             self._num_logged += 1
-            log.warning("passing over %s: %s", ", ".join(self.locate(origin, reader)), error)
-
-
-def _holds(record: Record, field: str, name: str, operand: Any) -> bool:
-    """As in SQL, a missing or null field meets no condition, other than being equal to null."""
-    value = records.lookup(record, field)
-    if value is MISSING or value is None:
-        return operand is None and name == "=="
-    example = next(iter(operand), None) if name in ("in", "not in") else operand
-    try:
-        if isinstance(value, str) and isinstance(example, int | float):  # a table's cells are all text
-            if not value.strip():
-                return False
-            value = float({"true": "1", "false": "0"}.get(value.strip().lower(), value))
-        return bool(_OPERATORS[name](value, operand))
-    except (TypeError, ValueError):
-        raise BadRecord(f"`where` cannot tell whether {field} {name} {operand!r}, for it is {value!r:.80}") from None
-
-
-def reading_fingerprint(units: Units, reading: Reading) -> dict[str, str]:
-    """What fixes the documents, by the name of the settings to blame."""
-    where = [
-        (field, name, sorted(map(repr, operand)) if name in ("in", "not in") else repr(operand))
-        for field, name, operand in reading.where or []
-    ]
-    parsing = (reading.text_field, reading.document, reading.encoding, reading.separator)
-    return {
-        fingerprints.DATA: units.fingerprint,
-        fingerprints.PARSING: keyed.digest(parsing)[:8],
-        fingerprints.FILTERS: keyed.digest(where, reading.transform is not None)[:8],
-        fingerprints.SHARE: keyed.digest([float(edge) for edge in units.interval])[:8],
-    }
+            log.warning("passing over %s: %s", ", ".join(self.locate(origin, reader)), shortened(str(error)))
 
 
 def check_mostly_good(counts: Counter[str], least_bad: int, where: str) -> None:

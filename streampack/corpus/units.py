@@ -11,8 +11,6 @@ from math import ceil
 import numpy as np
 
 from streampack import keyed
-from streampack.config import Reading
-from streampack.errors import ConfigError
 from streampack.formats import Format
 from streampack.formats.base import CHUNK_BYTES
 from streampack.storage import Reader
@@ -123,16 +121,3 @@ class Units:
         """Changes with any change to the files; None if that cannot be told."""
         versions = [item.version for item in self.inputs]
         return None if None in versions else keyed.digest(versions)
-
-
-def split_interval(reading: Reading, is_own_split: bool) -> tuple[float, float]:
-    if is_own_split or reading.split == "all":
-        return 0, reading.subsample
-    if reading.split == "train":
-        return reading.holdout, 1 - (1 - reading.holdout) * (1 - reading.subsample)
-    if reading.split != "validation" or not reading.holdout:
-        raise ConfigError(
-            f'split={reading.split!r} has no data. Set `holdout` to the share that "validation" takes from '
-            '"train", or use split="all" for files that are all for validation.'
-        )
-    return 0, reading.holdout * reading.subsample

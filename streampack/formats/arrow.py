@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from streampack import tokenized
 from streampack.errors import import_extra
 from streampack.formats.base import CHUNK_BYTES, Chunk, FileFormat, Wanted
 from streampack.records import BadRecord, Record, Texts
@@ -16,15 +17,21 @@ from streampack.tokens import offsets_of
 _MOST_PARQUET_ROWS = 2048
 _ARROW_ROWS = 128
 _SMALL_GROUP_BYTES = 8 << 20
+_CAREFUL_ROWS = 64  # at a time, where a row group's stored size says little about its rows'
+_MOST_CHUNK_BYTES = 16 << 20
 
 
 class _Columnar(FileFormat):
     record_word = "row"
 
-    def columns(self, names: list[str], wanted: Wanted) -> list[str]:
+    def columns(self, schema: Any, wanted: Wanted) -> list[str]:
+        names: list[str] = schema.names
         if wanted.fields is None:
             return names
-        if wanted.text_field in names:
+        # The masks of token ids are read only with the ids.
+        ids = [name for name in (wanted.text_field, *wanted.fields) if name in names and _is_list(schema, name)]
+        masks = [name for name in names if name in tokenized.MASK_FIELDS] if ids else []
+        if wanted.text_field in names and not _is_list(schema, wanted.text_field) and not tokenized.has_marks(masks):
             return [wanted.text_field]
 
         def matching(fields: tuple[str, ...]) -> list[str]:
@@ -32,11 +39,11 @@ class _Columnar(FileFormat):
             return [name for name in names if name.lower() in asked]
 
         # With none of its fields a record is refused, and the message should list all that there are.
-        return matching(wanted.fields + wanted.filtered) if matching(wanted.fields) else names
+        return matching((*wanted.fields, *wanted.filtered, *masks)) if matching(wanted.fields) else names
 
     def chunks(self, batches: Iterable[Any], rows: int, wanted: Wanted) -> Iterator[Chunk]:
         for batch in batches:
-            batch = batch.select(self.columns(batch.schema.names, wanted))
+            batch = batch.select(self.columns(batch.schema, wanted))
             for start in range(0, batch.num_rows, rows):
                 yield self._chunk(batch.slice(start, rows), wanted)
 
@@ -55,6 +62,10 @@ class _Columnar(FileFormat):
             )
         columns = [_values(arrow, column) for column in batch.columns]
         return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _is_list(schema: Any, name: str) -> bool:
+    return hasattr(schema.field(name).type, "value_field")
 
 
 def _values(arrow: Any, column: Any) -> list[Any]:
@@ -116,25 +127,81 @@ class Parquet(_Columnar):
         metadata = self._metadata(reader)
         with self.reporting_damage(import_extra("pyarrow", "parquet").ArrowException):
             file = self._open(reader, metadata)
-            columns = self.columns(file.schema_arrow.names, wanted)
+            columns = self.columns(file.schema_arrow, wanted)
             for number in self._groups(part, metadata):
                 group = metadata.row_group(number)
-                rows = int(
-                    np.clip(2 * CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size), 1, _MOST_PARQUET_ROWS)
-                )
-                chunks = self.chunks(file.iter_batches(rows, [number], columns, use_threads=False), rows, wanted)
-                if group.total_byte_size > _SMALL_GROUP_BYTES:
-                    yield from chunks
-                    continue
-                # Its open reader would take several times the memory that its records do.
-                waiting = deque(chunks)
-                while waiting:
-                    yield waiting.popleft()
+                rows_that_fit = 2 * CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size)
+                rows = int(np.clip(rows_that_fit, 1, _MOST_PARQUET_ROWS))
+                if rows > _CAREFUL_ROWS and wanted.order > 1 and _may_repeat(group):
+                    batches = _bounded(file.iter_batches(_CAREFUL_ROWS, [number], columns, use_threads=False), rows)
+                else:
+                    batches = file.iter_batches(rows, [number], columns, use_threads=False)
+                if group.total_byte_size <= _SMALL_GROUP_BYTES:
+                    batches = _read_ahead(batches)
+                yield from self.chunks(batches, rows, wanted)
 
     def locate(self, part: int, index: int, reader: Reader) -> str:
         metadata = self._metadata(reader)
         before = sum(metadata.row_group(number).num_rows for number in range(self._groups(part, metadata).start))
         return super().locate(part, before + index, reader)
+
+
+def _may_repeat(group: Any) -> bool:
+    """Whether much of a row group is in dictionaries, which store a text once however often it comes."""
+    dictionary_bytes = 0
+    stored_bytes = 0
+    for column in map(group.column, range(group.num_columns)):
+        stored_bytes += column.total_compressed_size
+        if column.has_dictionary_page:
+            dictionary_bytes += column.data_page_offset - column.dictionary_page_offset
+    has_tiny_rows = group.total_byte_size < 64 * group.num_rows
+    return has_tiny_rows or dictionary_bytes > stored_bytes / 10
+
+
+def _bounded(small_batches: Iterable[Any], rows: int) -> Iterator[Any]:
+    """Batches of this many rows, or of fewer where those would hold too much text."""
+    arrow = import_extra("pyarrow", "parquet")
+    held: list[Any] = []
+    num_rows = num_bytes = 0
+    for batch in small_batches:
+        while batch.num_rows:
+            taken, batch = batch.slice(0, rows - num_rows), batch.slice(rows - num_rows)
+            held.append(taken)
+            num_rows += taken.num_rows
+            num_bytes += sum(_text_bytes(arrow, column) for column in taken.columns)
+            if num_rows == rows or num_bytes >= _MOST_CHUNK_BYTES:
+                yield from arrow.Table.from_batches(held).combine_chunks().to_batches()
+                held, num_rows, num_bytes = [], 0, 0
+    if held:
+        yield from arrow.Table.from_batches(held).combine_chunks().to_batches()
+
+
+def _text_bytes(arrow: Any, array: Any) -> int:
+    """Counted from the values, so that it is the same under every version of pyarrow."""
+    if arrow.types.is_dictionary(array.type):
+        return _text_bytes(arrow, array.dictionary_decode())
+    if arrow.types.is_struct(array.type):
+        return sum(_text_bytes(arrow, field) for field in array.flatten())
+    if hasattr(array.type, "value_field"):
+        return _text_bytes(arrow, array.flatten())
+    if array.type in (arrow.string(), arrow.large_string(), arrow.binary(), arrow.large_binary()):
+        return int(import_extra("pyarrow.compute", "parquet").binary_length(array).sum().as_py() or 0)
+    return 0
+
+
+def _read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
+    """A small row group is read at once: its open reader would take several times the memory of its rows."""
+    waiting: deque[Any] = deque()
+    num_bytes = 0
+    for batch in batches:
+        waiting.append(batch)
+        num_bytes += batch.nbytes
+        if num_bytes > _SMALL_GROUP_BYTES:
+            break
+    while waiting:
+        yield waiting.popleft()
+    if num_bytes > _SMALL_GROUP_BYTES:
+        yield from batches
 
 
 class Arrow(_Columnar):

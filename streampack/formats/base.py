@@ -3,63 +3,36 @@
 Chunks are cut by content, never by how the bytes happened to arrive. Saved cursors count on that.
 """
 
-import bz2
-import lzma
-import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from types import SimpleNamespace
-from typing import IO, Any, NamedTuple
+from functools import cached_property
+from typing import IO, NamedTuple, cast
 
-from isal import igzip, isal_zlib  # three times as fast as zlib
+from isal import isal_zlib
 
-from streampack import keyed
+from streampack import keyed, naming
 from streampack.config import Reading
 from streampack.errors import DataError
+from streampack.formats.compression import DAMAGE, MAGIC_BYTES, Compression, found_compression, named_compression
 from streampack.records import BadRecord, Record, Texts
 from streampack.storage import ByteStream, File, Reader
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd  # zstandard's own stream reader takes a cut frame in silence
-
 CHUNK_BYTES = 256 << 10
+ORDER = 2  # counts the changes to how a stream is ordered; a state keeps the one that it began with
 _INFLATION = 3  # about how much larger text is than its compressed form
 _SAMPLE_BYTES = 4 << 10
-_GZIP_READ_BYTES = 32 << 10
-
-_DAMAGE: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
+_CHECKSUM_READ_BYTES = 1 << 20
 
 # None stands for a line that holds no record, so that positions in a chunk stay line numbers.
 Chunk = Texts | list[Record | BadRecord | None]
-
-
-def _open_gzip(stream: Any) -> Any:
-    """In short reads. It asks for 512 KB, which every open file would hold, and a sample would count as used."""
-    return igzip.open(SimpleNamespace(read=stream.read, readinto=lambda to: stream.readinto(to[:_GZIP_READ_BYTES])))
-
-
-def _open_zstd(stream: Any) -> Any:
-    return zstd.open(stream, options={zstd.DecompressionParameter.window_log_max: 31})
-
-
-DECOMPRESSORS: dict[str, Callable[[Any], Any]] = {
-    "gz": _open_gzip,
-    "gzip": _open_gzip,
-    "tgz": _open_gzip,
-    "zst": _open_zstd,
-    "zstd": _open_zstd,
-    "xz": lzma.open,
-    "bz2": bz2.open,
-}
 
 
 class Wanted(NamedTuple):
     fields: tuple[str, ...] | None  # a format may leave the others out; None asks for all
     filtered: tuple[str, ...]  # the further fields that `where` looks at
     text_field: str | None  # set if this text is all that is needed, so that `Texts` will do
+    order: int = ORDER
 
 
 class Format(ABC):
@@ -70,6 +43,18 @@ class Format(ABC):
     num_parts = 1
     text_bytes: int  # an estimate, made without reading it
     has_even_parts = False  # whether all its parts hold about CHUNK_BYTES
+    has_nulls = True  # if not, a blank text stands for one
+    text_field = "text"  # what its records call the text that the default `text_field` means
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for every path that leads to it."""
+        return self.name, self.version
+
+    @cached_property
+    def partition(self) -> Mapping[str, str | None]:
+        """The fields that its folders' names give to all its records."""
+        return naming.partition_fields(self.name.partition("::")[0])
 
     @abstractmethod
     def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
@@ -90,6 +75,15 @@ class Format(ABC):
         """The same for a moved or copied input. `reader` is given if its content may be sampled."""
 
     @property
+    def checksum_bytes(self) -> int | None:
+        """What `checksum` would read; None if it is not to be asked."""
+        return None
+
+    def checksum(self, reader: Reader) -> int:
+        """Of all its content, of which `fingerprint` has seen only samples."""
+        raise NotImplementedError
+
+    @property
     def version(self) -> object | None:
         """Changes with any change of its content; None if that cannot be told."""
         return None
@@ -101,16 +95,36 @@ class FileFormat(Format):
 
     def __init__(self, file: File, reading: Reading) -> None:
         self.file, self.reading, self.name = file, reading, file.name
-        told, named = (DECOMPRESSORS.get(name.lower().rpartition(".")[2]) for name in (reading.format or "", self.name))
-        self.decompressor = told or named
-        self.text_bytes = file.size * (_INFLATION if self.decompressor else 1)
+        self.compression = named_compression(reading.format or "") or named_compression(file.base_name)
+        self.text_bytes = file.size * (_INFLATION if self.compression else 1)
+
+    @property
+    def identity(self) -> Hashable:
+        return self.file.identity
+
+    @property
+    def is_seekable(self) -> bool:
+        """Whether a byte can be reached without decompressing those before it."""
+        return not (self.compression or self.file.store.is_archive)
+
+    @property
+    def checksum_bytes(self) -> int | None:
+        return self.file.size if self.file.store.is_local else None
+
+    def checksum(self, reader: Reader) -> int:
+        found, size = 0, self.file.size
+        for start in range(0, size, _CHECKSUM_READ_BYTES):
+            found = isal_zlib.crc32(reader.read(self.file, start, min(size, start + _CHECKSUM_READ_BYTES)), found)
+        return found
 
     def fingerprint(self, reader: Reader | None) -> object:
         size = self.file.size
         starts = (0, size // 2, max(0, size - _SAMPLE_BYTES)) if size > 16 * _SAMPLE_BYTES else ()
         spans = [(start, start + _SAMPLE_BYTES) for start in starts] or [(0, size)]
         samples = [reader.read(self.file, *span) for span in spans] if reader else []
-        return keyed.digest(self.stored_name, size, samples)
+        # An archive's member is not divided as the same file on a disk would be.
+        kind = f"{self.stored_name} in an archive" if self.file.store.is_archive else self.stored_name
+        return keyed.digest(kind, size, samples)
 
     @property
     def version(self) -> object | None:
@@ -120,7 +134,7 @@ class FileFormat(Format):
     def reporting_damage(self, *errors: type[Exception]) -> Iterator[None]:
         try:
             yield
-        except _DAMAGE + errors as error:
+        except DAMAGE + errors as error:
             raise DataError(f"{self.name} is cut or damaged: {error}. Restore it, or leave it out.") from None
 
 
@@ -128,16 +142,32 @@ class SequentialFormat(FileFormat):
     """A format that is read from its start, through a decompressor if its name asks for one."""
 
     def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
-        return self._read(ByteStream(reader, self.file, 0, self.file.size), wanted)
+        return self._read(ByteStream(reader, self.file, 0, self.file.size), wanted, reader)
 
-    def _read(self, stream: Any, wanted: Wanted) -> Iterator[Chunk]:
+    def _read(self, stream: ByteStream, wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         with self.reporting_damage():
-            if self.decompressor and not self.file.size:
-                raise EOFError("it is empty")
-            yield from self.parse(self.decompressor(stream) if self.decompressor else stream, wanted)
+            yield from self.parse(self.decompressed(stream), wanted, reader)
+
+    def decompressed(self, stream: ByteStream) -> IO[bytes]:
+        head = stream.peek()[:MAGIC_BYTES]
+        found = found_compression(head)
+        if found == self.compression:
+            return found.open(stream) if found else cast(IO[bytes], stream)
+        if found:
+            raise self.compressed_error(found)
+        assert self.compression
+        if not head:
+            raise EOFError("it is empty")
+        raise DataError(
+            f"{self.name} is not compressed as .{self.compression.extension} says, or its start is damaged. "
+            "If it is plain, take that ending off its name."
+        )
+
+    def compressed_error(self, found: Compression) -> DataError:
+        return DataError(f"{self.name} is compressed: end its name, or `format`, with .{found.extension}")
 
     @abstractmethod
-    def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]: ...
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]: ...
 
 
 def chunked(sized_records: Iterable[tuple[Record | BadRecord | None, int]]) -> Iterator[Chunk]:

@@ -1,7 +1,6 @@
-"""JSON lines, and a JSON array of records."""
+"""JSON: a record on each line, an array of records, or an object that has them under one key."""
 
 import codecs
-import json
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -12,13 +11,17 @@ import msgspec
 from streampack import records
 from streampack.errors import DataError
 from streampack.formats.base import CHUNK_BYTES, Chunk, Wanted, chunked
+from streampack.formats.json_text import JsonText, lenient
 from streampack.formats.lines import LineFormat
 from streampack.records import BadRecord, Record
 from streampack.storage import Reader
 
 _decode = msgspec.json.Decoder(dict).decode
-_lenient = json.JSONDecoder()  # slower, but takes NaN and lone surrogates
-_SPACE = re.compile(r"[ \t\r\n]*")
+_HEAD_BYTES = 4096
+_USUAL_KEYS = ("data", "records", "rows", "items", "examples", "instances")
+_STARTS_ARRAY = re.compile(rb"\s*\[")
+_STARTS_PRINTED_OBJECT = re.compile(rb"\s*\{[ \t]*[\r\n]")
+_SECOND_LINE = re.compile(rb"\S[ \t]*[\r\n]\s*\S")
 
 
 def parse_record(line: bytes) -> Record | BadRecord | None:
@@ -28,7 +31,7 @@ def parse_record(line: bytes) -> Record | BadRecord | None:
         pass
     try:
         text = records.decoded(line, "utf-8").removeprefix("\ufeff")  # files joined by `cat` have one at each joint
-        return _as_record(_lenient.decode(text)) if text.strip() else None
+        return _as_record(lenient.decode(text)) if text.strip() else None
     except BadRecord as error:
         return error
     except (ValueError, RecursionError) as error:
@@ -39,100 +42,142 @@ def _as_record(value: object) -> Record | BadRecord:
     return value if isinstance(value, dict) else BadRecord(f"it is a JSON {type(value).__name__}, not an object")
 
 
-class JsonLines(LineFormat):
-    extensions = ("jsonl", "ndjson", "jsonlines")
-    stored_name = "JsonLines"
-
+class _Lines(LineFormat):
     def parse_lines(self, lines: list[bytes], wanted: Wanted) -> Chunk:
         return list(map(parse_record, lines))
 
+    def head(self, reader: Reader) -> bytes:
+        """Enough of the start to tell how the records are laid out."""
+        head = reader.read(self.file, 0, min(self.file.size, _HEAD_BYTES))
+        if len(head) == self.file.size or _has_value_on_first_line(head):
+            return head
+        return reader.read(self.file, 0, min(self.file.size, CHUNK_BYTES))
 
-class Json(JsonLines):
-    """A `.json` file holds lines, as in C4 and Dolma, or an array. Its first character tells which."""
 
-    extensions = ("json",)  # type: ignore[assignment]
-    stored_name = "Json"
-    _is_array: bool | None = None
+class JsonLines(_Lines):
+    extensions = ("jsonl", "ndjson", "jsonlines")
+    stored_name = "JsonLines"
 
     def divide(self, part_bytes: int, reader: Reader | None) -> None:
-        if reader and not self.decompressor:
-            self._is_array = _spans_lines(reader.read(self.file, 0, min(self.file.size, 4096)))
-            if not self._is_array:
+        super().divide(part_bytes, reader)
+        if reader and self.num_parts > 1:  # the first part may be the last to be read
+            self.checked_start(self.head(reader))
+
+    def checked_start(self, piece: bytes) -> bytes:
+        piece = super().checked_start(piece)
+        if _STARTS_ARRAY.match(piece) and not _has_value_on_first_line(piece):
+            found = "a JSON array"
+        elif _STARTS_PRINTED_OBJECT.match(piece):
+            found = "JSON that is printed over several lines"
+        else:
+            return piece
+        raise DataError(f'{self.name} holds {found}, not a record on each line: set `format` to "json"')
+
+
+class Json(_Lines):
+    """A `.json` file holds lines, as in C4 and Dolma, or JSON of any layout. Its start tells which."""
+
+    extensions = ("json",)
+    stored_name = "Json"
+    _is_lines = True
+
+    def divide(self, part_bytes: int, reader: Reader | None) -> None:
+        if reader and self.is_seekable:
+            head = self.head(reader).removeprefix(codecs.BOM_UTF8)
+            self._is_lines = not _spans_lines(head) and self._records_key(head) is None
+            if self._is_lines:
                 super().divide(part_bytes, reader)
 
-    def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         stream = self.as_utf8(stream)
-        first = self.without_mark(stream.read(CHUNK_BYTES))
-        self._is_array = _spans_lines(first)
-        if not self._is_array:
+        first = self.checked_start(stream.read(CHUNK_BYTES))
+        key = self._records_key(first)
+        self._is_lines = not _spans_lines(first) and key is None
+        if self._is_lines:
             return (self.parse_piece(piece, wanted) for piece in self.whole_pieces(stream, first))
-        return chunked(self._elements(chain([first], iter(lambda: stream.read(CHUNK_BYTES), b""))))
+        return chunked(self._records(chain([first], iter(lambda: stream.read(CHUNK_BYTES), b"")), key))
 
-    def _elements(self, pieces: Iterable[bytes]) -> Iterator[tuple[Record | BadRecord, int]]:
-        text = _Window(codecs.iterdecode(pieces, "utf-8"), self.name)
+    def _records_key(self, head: bytes) -> str | None:
+        """The key with the records, if the file is one object that is not itself a record."""
+        text = JsonText(iter([head.decode(errors="replace")]), self.name)
+        found = None
+        try:
+            for key in text.keys():  # noqa: SIM118
+                if self._is_content(key):
+                    return None
+                if text.peek() != "[":
+                    text.value()
+                    continue
+                for element, _ in text.elements():
+                    if found is None and self._is_record(key, element):
+                        found = key
+        except (ValueError, RecursionError):  # where the head ends
+            return found
+        return None if text.peek() else found
+
+    def _is_content(self, key: str) -> bool:
+        text_field = self.reading.text_field.lower()
+        return key.lower() in (text_field, text_field.partition(".")[0], *records.OTHER_CONTENT)
+
+    def _is_record(self, key: str, element: object) -> bool:
+        if not isinstance(element, dict):
+            return False
+        # A transform may want the whole object, such as a paper with a list of paragraphs.
+        return key in _USUAL_KEYS or (not self.reading.transform and any(map(self._is_content, element)))
+
+    def _records(self, pieces: Iterable[bytes], key: str | None) -> Iterator[tuple[Record | BadRecord, int]]:
+        text = JsonText(codecs.iterdecode(pieces, "utf-8"), self.name)
         number = 1
         try:
-            in_array = text.take("[")
-            while not (text.take("]") if in_array else text.is_done()):
-                if in_array and number > 1 and not text.take(","):
-                    raise ValueError("expected a comma or the array's end")
-                value, size = text.value()
+            for value, size in self._values(text, key):
                 yield _as_record(value), size
                 number += 1
-            if not text.is_done():
+            if text.peek():
                 raise ValueError("there is more after the array's end")
         except (ValueError, RecursionError) as error:
             remedy = "Set `encoding` to the file's own" if isinstance(error, UnicodeError) else "Restore or mend it"
             raise DataError(f"{self.name}, record {number:,}: not valid JSON ({error}). {remedy}.") from None
 
+    def _values(self, text: JsonText, key: str | None) -> Iterator[tuple[object, int]]:
+        if key is not None:
+            yield from self._values_under(text, key)
+        elif text.peek() == "[":
+            yield from text.elements()
+        else:
+            while text.peek():
+                yield text.value()
+
+    def _values_under(self, text: JsonText, key: str) -> Iterator[tuple[object, int]]:
+        for other in text.keys():  # noqa: SIM118
+            if other == key:
+                yield from text.elements()
+                continue
+            has_records = False
+            if text.peek() == "[":
+                has_records = any(self._is_record(other, element) for element, _ in text.elements())
+            else:
+                text.value()
+            if has_records or self._is_content(other):
+                raise DataError(
+                    f"{self.name} has something to train on under both `{key}` and `{other}`. "
+                    "Save the records that you mean as a file of their own."
+                )
+
     def locate(self, part: int, index: int, reader: Reader) -> str:
-        return f"record {index + 1:,}" if self._is_array else super().locate(part, index, reader)
+        return super().locate(part, index, reader) if self._is_lines else f"record {index + 1:,}"
 
 
 def _spans_lines(head: bytes) -> bool:
-    """Whether it starts an array, or an object that is printed over several lines."""
-    return re.match(rb"(\xef\xbb\xbf)?\s*(\[|\{[ \t]*[\r\n])", head) is not None
+    return bool(_STARTS_ARRAY.match(head) or _STARTS_PRINTED_OBJECT.match(head))
 
 
-class _Window:
-    """The unread part of a text, which grows until it holds a whole JSON value."""
-
-    def __init__(self, pieces: Iterator[str], name: str) -> None:
-        self._pieces, self._name, self._text, self._at = pieces, name, "", 0
-
-    def _grow(self) -> bool:
-        held = len(self._text) - self._at
-        if held > records.MAX_DOCUMENT_BYTES:
-            raise records.too_large(self._name)
-        parts, added = [self._text[self._at :]], 0
-        for piece in self._pieces:  # doubling keeps a long value's retries linear
-            parts.append(piece)
-            added += len(piece)
-            if added > min(held, records.MAX_DOCUMENT_BYTES - held):
-                break
-        self._text, self._at = "".join(parts), 0
-        return added > 0
-
-    def is_done(self) -> bool:
-        while True:
-            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._grow():
-                return self._at == len(self._text)
-
-    def take(self, character: str) -> bool:
-        found = not self.is_done() and self._text[self._at] == character
-        self._at += found
-        return found
-
-    def value(self) -> tuple[object, int]:
-        self.is_done()
-        while True:
-            try:
-                value, stop = _lenient.raw_decode(self._text, self._at)
-            except json.JSONDecodeError as error:
-                may_be_cut = error.msg.startswith("Unterminated") or len(self._text) - error.pos < 16
-                if not (may_be_cut and self._grow()):
-                    raise ValueError(error.msg) from None
-            else:
-                size, self._at = stop - self._at, stop
-                return value, size
+def _has_value_on_first_line(head: bytes) -> bool:
+    """And more after it."""
+    found = _SECOND_LINE.search(head)
+    if not found:
+        return False
+    try:
+        lenient.decode(head[: found.start() + 1].decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        return False
+    return True

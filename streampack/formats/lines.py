@@ -9,11 +9,11 @@ from typing import IO
 from streampack import records
 from streampack.errors import DataError
 from streampack.formats.base import CHUNK_BYTES, Chunk, SequentialFormat, Wanted
+from streampack.formats.compression import found_compression
 from streampack.storage import ByteStream, Reader
 
 _MOST_COUNTED_BYTES = 1 << 30
 _USUAL_LINE_BYTES = 8 << 10
-_MAGIC = {b"\x1f\x8b": "gz", b"\x28\xb5\x2f\xfd": "zst", b"\xfd7zXZ": "xz", b"BZh91AY&SY": "bz2"}
 
 
 class TextFormat(SequentialFormat):
@@ -30,7 +30,7 @@ class TextFormat(SequentialFormat):
     def pieces(self, stream: IO[bytes]) -> Iterator[bytes]:
         """The file as UTF-8, in pieces that end at line ends."""
         stream = self.as_utf8(stream)
-        return self.whole_pieces(stream, self.without_mark(stream.read(CHUNK_BYTES)))
+        return self.whole_pieces(stream, self.checked_start(stream.read(CHUNK_BYTES)))
 
     def whole_pieces(self, stream: IO[bytes], piece: bytes) -> Iterator[bytes]:
         while piece:
@@ -45,11 +45,12 @@ class TextFormat(SequentialFormat):
             raise records.too_large(self.name)
         return piece + rest
 
-    def without_mark(self, piece: bytes) -> bytes:
+    def checked_start(self, piece: bytes) -> bytes:
+        """The file's first piece without its byte order mark, if it starts as this format should."""
         if piece.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise DataError(f'{self.name} is UTF-16, not UTF-8: set `encoding` to "utf-16"')
-        for extension in (extension for magic, extension in _MAGIC.items() if piece.startswith(magic)):
-            raise DataError(f"{self.name} is compressed: end its name, or `format`, with .{extension}")
+        if found := found_compression(piece):
+            raise self.compressed_error(found)
         return piece.removeprefix(codecs.BOM_UTF8)
 
 
@@ -83,7 +84,7 @@ class LineFormat(TextFormat):
     def parse_lines(self, lines: list[bytes], wanted: Wanted) -> Chunk: ...
 
     def divide(self, part_bytes: int, reader: Reader | None) -> None:
-        if self.is_utf8 and not self.decompressor:
+        if self.is_utf8 and self.is_seekable:
             self.num_parts = max(1, round(self.file.size / part_bytes))
             self.has_even_parts = 2 * self.file.size >= part_bytes
 
@@ -106,10 +107,10 @@ class LineFormat(TextFormat):
         while (left := stop - stream.tell()) > 0:
             piece = stream.read(left if left < 2 * CHUNK_BYTES else CHUNK_BYTES)
             piece = self.whole_lines(stream, piece)  # type: ignore[arg-type]
-            yield self.without_mark(piece) if is_first else piece
+            yield self.checked_start(piece) if is_first else piece
             is_first = False
 
-    def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         return (self.parse_piece(piece, wanted) for piece in self.pieces(stream))
 
     def parse_piece(self, piece: bytes, wanted: Wanted) -> Chunk:

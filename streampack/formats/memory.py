@@ -1,6 +1,7 @@
 """Records that are in no file: a sequence that the user holds, and seeded random documents."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -16,6 +17,7 @@ from streampack.records import Record
 from streampack.storage import Reader
 from streampack.tokens import Tokens, offsets_of, ranges
 
+SYNTHETIC = "synthetic://"
 _SAMPLED = 1024
 
 
@@ -53,18 +55,36 @@ class InMemory(_Indexed):
         super().__init__(len(items), sum(map(len, sample)) * len(items) // len(sample))
 
     def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+        yield self._records(part)
+
+    def _records(self, part: int) -> Chunk:
         span = self.span(part)
         if hasattr(self._items, "column_names"):  # a Dataset is fast only by slices, which come as columns
             columns: Any = self._items[span.start : span.stop]
-            yield [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        else:
-            yield [self._record(self._items[index]) for index in span]
+            return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        return [self._record(self._items[index]) for index in span]
 
     def _record(self, item: Any) -> Record:
         return dict(item) if isinstance(item, Mapping) else {self._text_field: item}
 
     def fingerprint(self, reader: Reader | None) -> object:
         return self._fingerprint
+
+    @property
+    def identity(self) -> Hashable:
+        return id(self._items)
+
+    @property
+    def checksum_bytes(self) -> int | None:
+        # Any other sequence may fetch or compute each item that it is asked for.
+        is_at_hand = isinstance(self._items, list | tuple | np.ndarray) or hasattr(self._items, "column_names")
+        return self.text_bytes if is_at_hand else None
+
+    def checksum(self, reader: Reader) -> int:
+        found = 0
+        for part in range(self.num_parts):
+            found = zlib.crc32(msgspec.msgpack.encode(self._records(part), enc_hook=_plain, order="sorted"), found)
+        return found
 
 
 def _by_position(items: Any) -> Any:
@@ -86,11 +106,11 @@ class SyntheticOptions(msgspec.Struct, forbid_unknown_fields=True):
 
     @classmethod
     def parse(cls, url: str) -> "SyntheticOptions":
-        return convert(dict(parse_qsl(url.removeprefix("synthetic://").lstrip("?"))), cls, "synthetic://: ")
+        return convert(dict(parse_qsl(url.removeprefix(SYNTHETIC).lstrip("?"))), cls, "synthetic://: ")
 
 
 class Synthetic(_Indexed):
-    name = "synthetic://"
+    name = SYNTHETIC
 
     def __init__(self, url: str, vocabulary: np.ndarray) -> None:
         self.options, self._vocabulary = SyntheticOptions.parse(url), vocabulary

@@ -1,6 +1,7 @@
 """streampack's own shards. A part is a block, which one ranged read fetches."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
 
@@ -17,12 +18,17 @@ class Shard(Format):
 
     def __init__(self, store: Store, folder: str, entry: ShardEntry, text_field: str) -> None:
         self.file = File(store, store.join(folder, entry.name), entry.num_bytes, None)
-        self.entry, self._text_field = entry, text_field
+        self.entry, self.text_field = entry, text_field
+        self._folder = os.path.realpath(folder) if store.is_local else store.name(folder)
         self.num_parts, self.text_bytes = entry.num_blocks, entry.text_bytes
 
     @property
     def name(self) -> str:  # type: ignore[override]
         return self.file.name
+
+    @property
+    def identity(self) -> Hashable:
+        return self._folder, self.entry.name
 
     def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         return self._read(part, reader.ahead(self.file, lambda: self._fetch(part, reader)), wanted)
@@ -40,13 +46,14 @@ class Shard(Format):
         table, frame = fetch()
         block = table.open_frame(part, frame)
         texts = blocks.unpack_texts(block)
-        if wanted.text_field in ("text", self._text_field) and all(texts):
+        if wanted.text_field in ("text", self.text_field) and all(texts):
             yield Texts(texts)
             return
         records: list[Record] = msgspec.json.decode(b"[%b]" % b",".join(blocks.unpack_fields(block)))
         for record, text in zip(records, texts, strict=True):
             if text:
-                record["text"] = record[self._text_field] = text.decode()
+                record[self.text_field] = text.decode()
+                record.setdefault("text", record[self.text_field])
         yield list(records)
 
     def locate(self, part: int, index: int, reader: Reader) -> str:

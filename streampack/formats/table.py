@@ -12,6 +12,7 @@ from streampack.errors import DataError
 from streampack.formats.base import Chunk, Wanted, chunked
 from streampack.formats.lines import TextFormat
 from streampack.records import OTHER_CONTENT, BadRecord, Record
+from streampack.storage import Reader
 
 _SEPARATORS = ",\t;|"
 _MOST_TITLE_ROWS = 20
@@ -23,8 +24,9 @@ class Table(TextFormat):
     extensions = ("csv", "tsv")
     stored_name = "Table"
     record_word = "row"
+    has_nulls = False
 
-    def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         csv.field_size_limit(max(csv.field_size_limit(), records.MAX_DOCUMENT_BYTES))
         # Bytes that are not UTF-8 are carried along, so that the error can name their row.
         texts = (piece.decode(errors="surrogateescape") for piece in self.pieces(stream))
@@ -32,9 +34,14 @@ class Table(TextFormat):
         return chunked(self._records(lines, wanted))
 
     def _records(self, lines: Iterator[str], wanted: Wanted) -> Iterator[tuple[Record | BadRecord | None, int]]:
-        head = list(islice(lines, _MOST_TITLE_ROWS))
-        if not any(line.strip() for line in head):
+        head: list[str] = []
+        for line in lines:
+            head.append(line)
+            if line.strip():
+                break
+        else:
             return
+        head += islice(lines, _MOST_TITLE_ROWS - 1)
         titles, separator, names = self._header(head, wanted.fields or (self.reading.text_field, *OTHER_CONTENT))
         num_rows = titles + 1
         yield from [(None, 0)] * num_rows

@@ -1,128 +1,237 @@
 """Other people's WebDataset tars. A sample's `json` member gives its fields, and `txt` its text.
 
-tarfile ends quietly at a cut or damaged header and keeps every header that it has read, so this reads
-the headers itself, and requires the end-of-archive mark.
+webdataset ends a key at the first dot, which would make one sample of `example.com.txt` and
+`example.org.txt`. Here it ends at the last dot, and a member like `a.meta.json` then joins its `a`.
 """
 
 import io
-import re
-import tarfile
-import zlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import IO, Any
 
-from streampack import records
+from streampack import naming, records
 from streampack.errors import DataError
-from streampack.formats.base import DECOMPRESSORS, Chunk, SequentialFormat, Wanted, chunked
+from streampack.formats.base import Chunk, SequentialFormat, Wanted, chunked
+from streampack.formats.compression import named_compression, without_compression
 from streampack.formats.jsonl import parse_record
+from streampack.formats.tar_members import members
 from streampack.records import BadRecord, Record
+from streampack.storage import ByteStream, Reader
 
-_BLANK = bytes(512)
-_FILE_TYPES = (b"0", b"\0", b"7")
-_PAX_FIELD = re.compile(rb"(?:^|\n)\d+ (path|size)=([^\n]*)")
+log = logging.getLogger("streampack")
+
 _TEXT_MEMBERS = ("txt", "text", "cls")
+_NOTE_MEMBERS = {"txt", "text", "md", "rst", "cff", "html", "pdf"}
+_LARGEST_FAMILY = 64
+_NAMED_MEMBERS = 5
+
+
+@dataclass(slots=True)
+class _Sample:
+    key: str
+    files: dict[str, bytes]  # by extension
+    record: Record | BadRecord
+    num_bytes: int
+    has_content: bool
+
+
+class _PassedOver:
+    """The members of one tar that are in no sample."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.names: list[str] = []
+
+    def add(self, name: str) -> None:
+        self.count += 1
+        if len(self.names) < _NAMED_MEMBERS:
+            self.names.append(name)
 
 
 class Tar(SequentialFormat):
     extensions = ("tar", "tgz")
     stored_name = "Tar"
+    _has_logged = False
 
-    def divide(self, part_bytes: int, reader: Any) -> None:
+    def divide(self, part_bytes: int, reader: Reader | None) -> None:
         import webdataset  # noqa: F401  it loads torch, which is slow enough to keep out of the first batch
 
-    def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         from webdataset.tariterators import group_by_keys
 
-        samples = group_by_keys(self._members(stream), _key_and_extension, handler=self._refuse)
-        return chunked(self._record(sample, wanted) for sample in samples)
+        passed_over = _PassedOver()
+        files = self._files(stream, reader, passed_over)
+        groups = group_by_keys(files, self._key_and_extension, handler=self._refuse)
+        samples = (sample for family in self._families(groups) for sample in _joined(family))
+        has_records = False
+        for chunk in chunked((self._unless_note(sample, passed_over), sample.num_bytes) for sample in samples):
+            has_records = has_records or any(record is not None for record in chunk)
+            yield chunk
+        self._report(passed_over, has_records)
+
+    def _report(self, passed_over: _PassedOver, has_records: bool) -> None:
+        count, names = passed_over.count, passed_over.names
+        if count and not has_records:
+            raise DataError(f"{self.name} holds no samples, only {names}; set `text_field` to their extension")
+        if count and not self._has_logged:
+            self._has_logged = True
+            log.warning("%s: passing over %d members that are notes, hidden or no files: %s", self.name, count, names)
 
     def _refuse(self, error: Exception) -> bool:
         raise DataError(f"{self.name}: {str(error.args[0]).partition(' dict_keys')[0]}") from None
 
-    def _members(self, stream: IO[bytes]) -> Iterator[dict[str, Any]]:
-        overrides: dict[bytes, bytes] = {}
-        for header in _headers(stream):
-            try:
-                if tarfile.nti(header[148:156]) != _sum(header) - sum(header[148:156]) + 256:  # type: ignore[attr-defined]
-                    raise ValueError
-                size = int(overrides.pop(b"size", 0)) or tarfile.nti(header[124:136])  # type: ignore[attr-defined]
-            except (ValueError, tarfile.HeaderError):
-                raise OSError("a tar header has the wrong checksum") from None
-            if not 0 <= size <= records.MAX_DOCUMENT_BYTES:
-                raise records.too_large(self.name)
-            kind, data = header[156:157], _read_exactly(stream, size)
-            _read_exactly(stream, -size % 512)
-            if kind == b"L":  # GNU's and POSIX's ways to give the next member a long name
-                overrides[b"path"] = data.rstrip(b"\0")
-            elif kind == b"x":
-                overrides.update(_PAX_FIELD.findall(data))
-            elif kind != b"K":
-                folder = header[345:500].partition(b"\0")[0] if header[257:263] == b"ustar\0" else b""
-                name = overrides.pop(b"path", None) or folder + b"/" * bool(folder) + header[:100].partition(b"\0")[0]
-                if kind in _FILE_TYPES:
-                    yield {"fname": name.decode(errors="replace"), "data": data, "__url__": ""}
+    def _files(self, stream: IO[bytes], reader: Reader, passed_over: _PassedOver) -> Iterator[dict[str, Any]]:
+        linked: dict[str, bytes] | None = None
+        for name, data, link in members(stream, self.name):
+            if link is not None:
+                linked = linked or self._linked_files(reader)
+                if link not in linked:
+                    raise OSError(f"{name} is a link to {link}, which is not in the tar")
+                data = linked[link]
+            if data is None or "." not in name.rpartition("/")[2] or _is_hidden(name):
+                passed_over.add(name)
+            else:
+                yield {"fname": name, "data": data, "__url__": ""}
 
-    def _record(self, sample: dict[str, Any], wanted: Wanted) -> tuple[Record | BadRecord, int]:
-        record: Record = {"__key__": sample["__key__"]}
-        members = {name: data for name, data in sample.items() if not name.startswith("__")}
-        size = 0
+    def _linked_files(self, reader: Reader) -> dict[str, bytes]:
+        """A link's data has gone by when the link comes. Two more passes find all that is linked to."""
+
+        def read_again() -> IO[bytes]:
+            return self.decompressed(ByteStream(reader, self.file, 0, self.file.size))
+
+        targets = {member.link for member in members(read_again(), self.name)}
+        linked, num_bytes = {}, 0
+        for name, data, _ in members(read_again(), self.name):
+            if name in targets and data is not None:
+                linked[name] = data
+                num_bytes += len(data)
+            if num_bytes > records.MAX_DOCUMENT_BYTES:
+                raise DataError(
+                    f"{self.name} has hard links to over {records.MAX_DOCUMENT_BYTES >> 20} MB of files. "
+                    "Pack it again with `tar --hard-dereference`."
+                )
+        return linked
+
+    def _key_and_extension(self, name: str) -> tuple[str, str]:
+        plain = without_compression(name)
+        if "." not in plain.rpartition("/")[2]:
+            plain = name
+        ending = f".{self.reading.text_field}"  # which may hold dots, as `en.txt` does
+        key = plain.removesuffix(ending) if plain.endswith(ending) else plain.rpartition(".")[0]
+        return key, name[len(key) + 1 :]
+
+    def _families(self, groups: Iterable[dict[str, Any]]) -> Iterator[list[_Sample]]:
+        """Neighbours that may be one sample, such as `a.json`, `a.meta.json` and `a.txt`."""
+        family: dict[str, _Sample] = {}
+        for group in groups:
+            key = group["__key__"]
+            files = {extension: data for extension, data in group.items() if not extension.startswith("__")}
+            if family and not _may_join(key, family):
+                yield list(family.values())
+                family = {}
+            if key in family:
+                if not files.keys().isdisjoint(family[key].files):
+                    raise DataError(f"{self.name}: sample {key!r} has a duplicate member")
+                files = family[key].files | files
+            family[key] = self._sample(key, files)
+        yield list(family.values())
+
+    def _sample(self, key: str, files: dict[str, bytes]) -> _Sample:
+        num_bytes = 0
+        record: Record = {"__key__": key}
         try:
-            for name, data in members.items():
-                stem, _, extension = name.rpartition(".")
-                if stem and extension in DECOMPRESSORS:
-                    name = stem
-                    data = DECOMPRESSORS[extension](io.BytesIO(data)).read(records.MAX_DOCUMENT_BYTES + 1)
-                if len(data) > records.MAX_DOCUMENT_BYTES:
-                    raise records.too_large(self.name)
-                size += len(data)
-                if name == "json":
-                    fields = parse_record(data)
-                    if isinstance(fields, BadRecord):
-                        raise fields
-                    record = {**(fields or {}), **record, "json": fields}
-                elif name in _TEXT_MEMBERS or name == self.reading.text_field:
-                    record[name] = records.decoded(data, self.reading.encoding).removeprefix("\ufeff")
-                else:
-                    record[name] = data
+            for extension, data in files.items():
+                extension, data = self._unpacked(extension, data)
+                num_bytes += len(data)
+                record = self._with_member(record, extension, data)
         except BadRecord as error:
-            return BadRecord(f"sample {sample['__key__']!r}: {error}"), size
+            return _Sample(key, files, BadRecord(f"sample {key!r}: {error}"), num_bytes, False)
         if "txt" in record:
             record["text"] = record["txt"]
-        return record, size
+        return _Sample(key, files, record, num_bytes, records.has_content(record, self.reading.text_field))
+
+    def _unpacked(self, extension: str, data: bytes) -> tuple[str, bytes]:
+        if "." in extension and (compression := named_compression(extension)):
+            extension = without_compression(extension)
+            data = compression.open(io.BytesIO(data)).read(records.MAX_DOCUMENT_BYTES + 1)
+        if len(data) > records.MAX_DOCUMENT_BYTES:
+            raise records.too_large(self.name)
+        return extension, data
+
+    def _with_member(self, record: Record, extension: str, data: bytes) -> Record:
+        if extension == "json":
+            fields = parse_record(data)
+            if isinstance(fields, BadRecord):
+                raise fields
+            return {**(fields or {}), **record, "json": fields}
+        if extension in _TEXT_MEMBERS or extension == self.reading.text_field:
+            record[extension] = records.decoded(data, self.reading.encoding).removeprefix("\ufeff")
+        else:
+            record[extension] = data
+        return record
+
+    def _unless_note(self, sample: _Sample, passed_over: _PassedOver) -> Record | BadRecord | None:
+        """None keeps a note's place, so that the positions of the samples after it stay put."""
+        if len(sample.files) > 1:
+            return sample.record
+        (extension,) = sample.files
+        name = f"{sample.key.rpartition('/')[2]}.{extension}"
+        if sample.has_content:
+            is_note = extension in _NOTE_MEMBERS and naming.is_note(name)
+        else:
+            is_markdown = extension == "md" and not self.reading.transform
+            is_note = is_markdown or naming.is_note(name) or naming.is_description(name)
+        if not is_note:
+            return sample.record
+        passed_over.add(f"{sample.key}.{extension}")
+        return None
 
 
-def _headers(stream: IO[bytes]) -> Iterator[bytes]:
-    """Reading to the very end checks the compressor's checksum, and finds archives joined by `cat`."""
-    blanks = 0
-    while header := _read_exactly(stream, 512) if blanks < 2 else stream.read(512):
-        if header == _BLANK:
-            blanks += 1
-        elif blanks == 1:
-            raise OSError("a tar header is blank")
-        elif not blanks or header[257:262] == b"ustar":
-            blanks = 0
-            yield header
-
-
-def _key_and_extension(name: str) -> tuple[str | None, str | None]:
-    """Unlike webdataset's rule, this keeps `a.1.txt` and `a.2.txt` apart, and passes over hidden files."""
+def _is_hidden(name: str) -> bool:
+    """webdataset keeps names that start with two underscores for itself."""
     base = name.rpartition("/")[2]
-    key, dot, extension = name.rpartition(".")
-    if base.startswith((".", "__")) or name.startswith("__") or "." not in base:
-        return None, None
-    if extension.lower() in DECOMPRESSORS and base.count(".") > 1:
-        key, dot, inner = key.rpartition(".")
-        extension = inner + dot + extension
-    return key, extension
+    return base.startswith((".", "__")) or name.startswith("__")
 
 
-def _read_exactly(stream: IO[bytes], size: int) -> bytes:
-    data = stream.read(size)
-    if len(data) < size:
-        raise EOFError("the tar has no end-of-archive mark")
-    return data
+def _may_join(key: str, family: dict[str, _Sample]) -> bool:
+    if len(family) >= _LARGEST_FAMILY or _up_to_first_dot(key) != _up_to_first_dot(next(iter(family))):
+        return False
+    main = next((sample.key for sample in family.values() if sample.has_content), key)
+    return f"{key}.".startswith(f"{main}.") or main.startswith(f"{key}.")
 
 
-def _sum(header: bytes) -> int:
-    """Adler-32 is one plus the bytes' sum, modulo more than half a header can reach; `sum` is far slower."""
-    return (zlib.adler32(header[:256]) & 0xFFFF) + (zlib.adler32(header[256:]) & 0xFFFF) - 2
+def _up_to_first_dot(key: str) -> tuple[str, str]:
+    folder, _, base = key.rpartition("/")
+    return folder, base.partition(".")[0]
+
+
+def _joined(family: list[_Sample]) -> Iterator[_Sample]:
+    """Give each sample the others whose keys go on from its own, as `a.meta` does from `a`."""
+    kept = []
+    for sample in family:
+        if main := next((other for other in family if _belongs_to(sample, other)), None):
+            _add_to(main, sample)
+        else:
+            kept.append(sample)
+    return iter(kept)
+
+
+def _belongs_to(extra: _Sample, main: _Sample) -> bool:
+    if not (main.has_content and extra.key.startswith(f"{main.key}.") and isinstance(extra.record, dict)):
+        return False
+    assert isinstance(main.record, dict)
+    return not extra.has_content or ("txt" in main.record and "txt" not in extra.record)
+
+
+def _add_to(main: _Sample, extra: _Sample) -> None:
+    """`a.meta.json` becomes the field `meta`, and `a.small.jpg` the field `small.jpg`."""
+    assert isinstance(main.record, dict) and isinstance(extra.record, dict)
+    prefix = extra.key.removeprefix(f"{main.key}.")
+    fields = extra.record.get("json")
+    if fields is not None:
+        main.record.setdefault(prefix, fields)
+    for name, value in extra.record.items():
+        if name not in ("__key__", "json", "text") and name not in (fields or ()):
+            main.record.setdefault(f"{prefix}.{name}", value)
+    main.num_bytes += extra.num_bytes

@@ -36,9 +36,9 @@ class PlainText(LineFormat):
         except BadRecord as error:
             return error
 
-    def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         if self.reading.document == "line":
-            return super().parse(stream, wanted)
+            return super().parse(stream, wanted, reader)
         pieces = (piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for piece in self.pieces(stream))
         return (self.parse_lines(texts, wanted) for texts in self._documents(pieces))
 

@@ -6,6 +6,7 @@ from typing import IO
 from streampack import records
 from streampack.formats.base import Chunk, SequentialFormat, Wanted, chunked
 from streampack.records import BadRecord, Record
+from streampack.storage import Reader
 
 _FIELDS = {
     b"warc-record-id": "id",
@@ -20,7 +21,7 @@ class Wet(SequentialFormat):
     extensions = ("wet",)
     stored_name = "Wet"
 
-    def parse(self, stream: IO[bytes], wanted: Wanted) -> Iterator[Chunk]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         return chunked(self._records(stream))
 
     def _records(self, stream: IO[bytes]) -> Iterator[tuple[Record | BadRecord | None, int]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import lightning
 
-from streampack.config import read_yaml
+from streampack.config_file import ConfigFile
 from streampack.dataset import PackedDataset
 from streampack.integrations.epochs import EpochLoader, save_run, start_run
 
@@ -33,7 +33,7 @@ class DataModule(lightning.LightningDataModule):
             if callable(source):
                 self.datasets[split] = source(split)
             else:
-                settings = read_yaml(source, {"split": split})
+                settings = ConfigFile(source).settings({"split": split})
                 mix = settings["source"].values() if isinstance(settings.get("source"), dict) else ()
                 has_data = settings["split"] != "validation" or any(own.get("holdout") for own in (settings, *mix))
                 self.datasets[split] = PackedDataset.from_config(source, split=split) if has_data else None

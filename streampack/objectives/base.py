@@ -2,21 +2,21 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 
-from streampack import records
+from streampack import records, tokenized
 from streampack.packing import Frame, Packing
-from streampack.records import MISSING, Ids, Record
+from streampack.records import MISSING, Record
 from streampack.tokenize import Tokenizer
-from streampack.tokens import ID_MASK, PADDING, SEGMENT, Tokens
+from streampack.tokenized import Ids
+from streampack.tokens import ID_MASK, PADDING, SEGMENT, Tokens, lengths_of
 
 Arrays = dict[str, Any]
 RowKeys = Callable[[], np.ndarray]  # 64 random bits for each row, fixed by its step and slot
-
-IDS_FIELDS = ("input_ids", "attention_mask", "special_tokens_mask")
 
 
 class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, frozen=True):
@@ -37,28 +37,41 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         """Those of its settings that change the rows, for a state's fingerprint."""
         return None
 
+    def fingerprint(self) -> dict[str, str]:
+        """Further settings that change the rows, each under its own name, so that an older state may lack it."""
+        return {}
+
     def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
         """Say how rows are to be framed, or raise ConfigError."""
         return frame
 
     def fields(self, text_field: str) -> tuple[str, ...]:
         """Those that `document` may look at."""
-        return (text_field, *IDS_FIELDS) if text_field in ("text", "input_ids") else (text_field,)
+        return (text_field, "input_ids") if text_field == "text" else (text_field,)
 
     def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:
         """What a lane is to hold of a record: nothing if it is empty. Raises BadRecord."""
-        if text_field == "text" and "input_ids" in record and records.lookup(record, "text") is MISSING:
-            text_field = "input_ids"
+        if text_field == "text" and "input_ids" in record:
+            if records.lookup(record, "text") is MISSING:
+                text_field = "input_ids"
+            elif marked := tokenized.marked_ids(record, tokenizer.size):
+                return marked
         value = records.require(record, text_field, "text_field")
         if isinstance(value, list | tuple) or np.ndim(value):
-            return records.as_ids(record, text_field, tokenizer.size)
+            return tokenized.as_ids(record, text_field, tokenizer.size)
         return records.as_utf8(value, text_field)
 
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]) -> Tokens:
         if Ids not in set(map(type, documents)):
             return tokenizer.encode(documents)
         encoded = iter(tokenizer.encode([text for text in documents if not isinstance(text, Ids)]).split())
-        return Tokens.join([_unframed(d, frame) if isinstance(d, Ids) else next(encoded) for d in documents])
+        sequences = [
+            tokenized.documents_in(document, frame.bos, frame.eos) if isinstance(document, Ids) else [next(encoded)]
+            for document in documents
+        ]
+        tokens = Tokens.join(list(chain.from_iterable(sequences)))
+        tokens.owners = np.repeat(np.arange(len(documents)), lengths_of(sequences))
+        return tokens
 
     def mask_windows(self, frame: Frame, tokenizer: Tokenizer) -> dict[str, int | None] | None:
         """None if a batch needs no 4D mask; empty if it needs one; else each kind of layer's reach."""
@@ -69,13 +82,6 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
     ) -> Iterator[Arrays]:
         """Several batches are built at once, so that small ones share the cost of each array operation."""
         raise NotImplementedError
-
-
-def _unframed(document: Ids, frame: Frame) -> np.ndarray:
-    """Ids that come with a BOS or an EOS must not get a second."""
-    ids = np.frombuffer(document, np.uint32)
-    start = int(len(ids) > 0 and ids[0] & ID_MASK == frame.bos)
-    return ids[start : len(ids) - int(len(ids) > start and ids[-1] & ID_MASK == frame.eos)]
 
 
 def inputs_and_labels(batch: Arrays) -> tuple[Any, Any]:

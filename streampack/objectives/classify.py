@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from streampack import records
+from streampack import fingerprints, keyed, records
 from streampack.errors import ConfigError
 from streampack.objectives import base
 from streampack.objectives.base import Arrays, Objective, RowKeys
@@ -35,6 +35,9 @@ class Classify(Objective, tag="classify", frozen=True):
 
     def identity(self, tokenizer: Tokenizer) -> object:
         return self.label_field, self.pair_field
+
+    def fingerprint(self) -> dict[str, str]:
+        return {fingerprints.CLASSES: keyed.digest(self.labels, self.regression)[:8]}
 
     def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
         if not isinstance(packing, OnePerRow) or packing.overflow == "split":

@@ -15,7 +15,7 @@ from streampack.objectives.base import Arrays, Objective, RowKeys
 from streampack.objectives.causal import positions
 from streampack.packing import Frame, Packing, Window
 from streampack.tokenize import Tokenizer
-from streampack.tokens import PADDING, SEGMENT, SPECIAL
+from streampack.tokens import CONTEXT, PADDING, SEGMENT, SPECIAL
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
@@ -58,7 +58,7 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
 
         at = self._select(bits, rows, ids, vocabulary).ravel().nonzero()[0]
         originals = ids.ravel()[at]
-        is_eligible = vocabulary.is_ordinary[originals] & (rows.ravel()[at] & (SPECIAL | PADDING) == 0)
+        is_eligible = vocabulary.is_ordinary[originals] & (rows.ravel()[at] & (SPECIAL | PADDING | CONTEXT) == 0)
         at, originals = at[is_eligible], originals[is_eligible]
         labels = np.full(ids.shape, self.ignore_index)
         labels.ravel()[at] = originals

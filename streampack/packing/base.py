@@ -13,7 +13,17 @@ from typing import Annotated, ClassVar, Literal, Protocol
 import msgspec
 import numpy as np
 
-from streampack.tokens import PADDING, SEGMENT, SPECIAL, SpacedTokens, Tokens, are_long, offsets_of
+from streampack.tokens import (
+    CONTEXT,
+    CONTEXT_NEXT,
+    PADDING,
+    SEGMENT,
+    SPECIAL,
+    SpacedTokens,
+    Tokens,
+    are_long,
+    offsets_of,
+)
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Overflow = Literal["split", "truncate", "drop", "error"]
@@ -142,9 +152,11 @@ def framed(tokens: Tokens, bos: int | None, eos: int | None, has_bos: np.ndarray
         is_text = np.ones(len(ids), bool)
         is_text[heads] = is_text[tails[: 0 if eos is None else None]] = False
         ids[is_text] = tokens.ids
-    for token, positions in ((bos, heads), (eos, tails)):
-        if token is not None:
-            ids[positions] = token | SPECIAL
+    # They have a loss only where the token beside them says so.
+    if bos is not None:
+        ids[heads] = ids[heads + 1] & CONTEXT | bos | SPECIAL
+    if eos is not None:
+        ids[tails] = np.where(ids[tails - 1] & CONTEXT_NEXT, eos | SPECIAL | CONTEXT, eos | SPECIAL)
     return Tokens(ids, offsets)
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from streampack.errors import ConfigError
 from streampack.packing.base import Frame, Packed, Packing, Setting
 from streampack.packing.whole import Pieces, cut, lay_out, overhead
-from streampack.records import Ids
+from streampack.tokenized import Ids
 from streampack.tokens import Tokens, distinct, lengths_of, offsets_of
 
 _ENDS_BEFORE_SPACE = ".!?…।॥؟۔"

@@ -18,9 +18,10 @@ from tqdm import tqdm
 from streampack import keyed
 from streampack.config import Reading
 from streampack.corpus import Documents, Units, find_inputs
-from streampack.corpus.documents import check_mostly_good, nothing_kept, reading_fingerprint
-from streampack.corpus.units import split_interval
+from streampack.corpus.documents import check_mostly_good, nothing_kept
+from streampack.corpus.fingerprint import reading_fingerprint
 from streampack.errors import ConfigError
+from streampack.formats import Format
 from streampack.sharder.executors import Run, Tasks, in_process, runner
 from streampack.sharder.samples import to_sample
 from streampack.sharder.tasks import SECTIONS, Extent, Spill, Workspace, even_cuts
@@ -51,9 +52,10 @@ def shard(inputs: Sequence[str], output: str, reading: Reading, options: Options
     store = Store(output, storage_options, reading.timeout_seconds, reading.retry_seconds)
     folder = store.path(output).rstrip("/")
     _refuse_overlap(inputs, store, folder)
-    found, is_own_split = find_inputs(list(inputs), reading)
+    found, interval = find_inputs(list(inputs), reading)
+    text_field = _text_field(found, reading)
     with Reader() as reader:
-        units = Units(found, split_interval(reading, is_own_split), True, reader)
+        units = Units(found, interval, True, reader)
     job = keyed.digest(
         reading_fingerprint(units, reading), options.shard_bytes, options.level, options.shuffle, options.seed
     )
@@ -65,14 +67,23 @@ def shard(inputs: Sequence[str], output: str, reading: Reading, options: Options
 
     manifest, counts = _claim(space, job, keyed.digest(job, units.version, reading.on_error)), Counter[str]()
     if manifest is None:
-        documents = Documents(units, reading, None, False, partial(to_sample, text_field=reading.text_field))
+        to_document = partial(to_sample, stored_field=text_field)
+        documents = Documents(units, reading, None, False, to_document)
         with runner(min(options.workers, 1 + units.text_bytes // _WORTH_A_WORKER_BYTES), options.scheduler) as run:
             spills = _read(space, documents, run if len(units) > 1 or options.scheduler else in_process, counts)
             entries = _write(space, spills, options.shard_bytes, run)
-        manifest = Manifest(text_field=reading.text_field, job=job, shards=entries)
+        manifest = Manifest(text_field=text_field, job=job, shards=entries)
         store.write(store.join(folder, MANIFEST_NAME), manifest.encode())
     _clear(space)
     return manifest, counts
+
+
+def _text_field(inputs: list[Format], reading: Reading) -> str:
+    """Shards that are sharded again keep the name of their text."""
+    if reading.text_field != "text":
+        return reading.text_field
+    names = {item.text_field for item in inputs}
+    return names.pop() if len(names) == 1 else "text"
 
 
 def _refuse_overlap(inputs: Sequence[str], store: Store, folder: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from streampack import records
+from streampack import records, tokenized
 from streampack.records import MISSING, OTHER_CONTENT, Record
 
 
@@ -17,14 +17,14 @@ def _plain(value: Any) -> Any:
 _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
-def to_sample(record: Record, text_field: str) -> bytes:
-    """Nothing for an empty text. Raises BadRecord."""
+def to_sample(record: Record, text_field: str, stored_field: str) -> bytes:
+    """Nothing for an empty text. `stored_field` is what the new shards will call it. Raises BadRecord."""
     text = b""
-    if records.lookup(record, text_field) is not MISSING or not any(name in record for name in OTHER_CONTENT):
-        value = records.require(record, text_field, "--text-field")
-        if text_field not in OTHER_CONTENT or isinstance(value, str):
-            if not (text := records.as_utf8(value, text_field)):
-                return b""
+    if _has_plain_text(record, text_field):
+        text = records.as_utf8(records.require(record, text_field, "--text-field"), text_field)
+        if not text:
+            return b""
+        if text_field in (stored_field, "text"):
             record = _without(record, text_field)
     if "__key__" in record:  # from a tar, whose members are also there under their own names
         record = {name: value for name, value in record.items() if name not in ("txt", "json")}
@@ -34,6 +34,16 @@ def to_sample(record: Record, text_field: str) -> bytes:
         fields = records.as_utf8(json.dumps(record, ensure_ascii=False, default=_plain), "")
         fields = _encode(json.loads(fields))  # which turns NaN into null
     return b"".join((len(text).to_bytes(4, "little"), text, fields))
+
+
+def _has_plain_text(record: Record, text_field: str) -> bool:
+    """If not, the record is kept whole among the fields, which a reader of texts alone would never look at."""
+    value = records.lookup(record, text_field)
+    if value is MISSING:
+        return record.keys().isdisjoint(OTHER_CONTENT)
+    if text_field == "text" and record.get("input_ids") is not None and tokenized.has_marks(record):
+        return False
+    return text_field not in OTHER_CONTENT or isinstance(value, str)
 
 
 def _without(record: Mapping[str, Any], field: str) -> Record:

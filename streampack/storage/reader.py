@@ -63,7 +63,7 @@ class Reader(Attempts):
 
     def ahead(self, file: File, fetch: Callable[[], T]) -> Callable[[], T]:
         """Start `fetch` now if the file is remote. Calling the result waits for it."""
-        if file.store.is_local:
+        if file.store.is_local or file.store.is_archive:  # an archive's member is best read in order
             return fetch
         running = self._pool.submit(fetch)
 

@@ -4,10 +4,11 @@ import asyncio
 import logging
 import os
 import random
+import re
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ import fsspec
 
 from streampack.errors import ConfigError, DataError, StorageError, StreampackError
 from streampack.storage import failures, http
+from streampack.storage.archive import OpenMembers
 from streampack.storage.failures import Cancelled, redact
 
 log = logging.getLogger("streampack")
@@ -26,7 +28,9 @@ T = TypeVar("T")
 
 STALL_SECONDS = 10.0  # a wait this long is logged as a warning
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "http": "http"}
-_VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "mtime", "LastModified", "created")
+_VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "CRC", "mtime", "LastModified", "created")
+_ARCHIVES = ("zip", "tar")
+LFS_POINTER_SIZES = range(120, 160)
 
 
 class Missing(StorageError):
@@ -68,6 +72,19 @@ class File:
     def name(self) -> str:
         return self.store.name(self.path)
 
+    @property
+    def base_name(self) -> str:
+        path = self.path.partition("?")[0] if self.store.is_http else self.path
+        return path.rpartition("/")[2]
+
+    @property
+    def identity(self) -> Hashable:
+        """The same for every link to one file."""
+        if not self.store.is_local:
+            return self.name, self.path
+        status = os.stat(self.path)
+        return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(self.path)
+
 
 class Store:
     def __init__(self, url: str, options: dict[str, Any] | None, timeout_seconds: float, retry_seconds: float) -> None:
@@ -79,9 +96,12 @@ class Store:
         self.is_local = self.protocol in ("file", "local")
         self.is_hub = self.protocol == "hf"
         self.is_http = self.protocol in ("http", "https")
+        self.is_archive = self.protocol in _ARCHIVES
+        self.is_chained = is_chained(url)
+        self._members: dict[int, OpenMembers] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_opened": {}}
+        return {**vars(self), "_opened": {}, "_members": {}}
 
     @property
     def fs(self) -> Any:
@@ -89,7 +109,8 @@ class Store:
         if os.getpid() not in self._opened:
             try:
                 # Listings would go stale, except on the Hub, where every path is pinned to a commit.
-                fs, _ = fsspec.core.url_to_fs(self._url, **{"use_listings_cache": self.is_hub, **self._options})
+                options = {} if self.is_chained else {"use_listings_cache": self.is_hub}
+                fs, self._inner_path = fsspec.core.url_to_fs(self._url, **{**options, **self._options})
             except (ImportError, ValueError, TypeError) as error:
                 extra = _EXTRAS.get(self.protocol, _EXTRAS.get(self.protocol[:-1]))
                 remedy = f" Install streampack's `{extra}` extra." if isinstance(error, ImportError) else ""
@@ -99,7 +120,10 @@ class Store:
         return self._opened[os.getpid()]
 
     def path(self, url: str) -> str:
-        return url if self.is_http else str(self.fs._strip_protocol(url))
+        if self.is_http:
+            return url
+        fs = self.retry(url, lambda: self.fs)  # an archive is read as it is opened
+        return str(self._inner_path if self.is_chained else fs._strip_protocol(url))
 
     def pinned(self, path: str) -> str:
         """On the Hub, the same path at the commit that its revision means now, so that no push changes it."""
@@ -117,13 +141,17 @@ class Store:
 
     def join(self, folder: str, name: str) -> str:
         base, mark, query = folder.partition("?") if self.is_http else (folder, "", "")
-        return f"{base.rstrip('/')}/{name}{mark}{query}"
+        return f"{base.rstrip('/')}/{name}{mark}{query}" if folder else name
 
     def name(self, path: str) -> str:
         """The path as it may be shown."""
         if self.is_http:
             return redact(path.partition("?")[0])
-        return path if self.is_local else redact(self.fs.unstrip_protocol(path))
+        if self.is_local or "://" in path:
+            return path if self.is_local else redact(path)
+        if self.is_archive:
+            return redact(f"{self.protocol}://{path}::{self._url.partition('::')[2]}")
+        return redact(self.fs.unstrip_protocol(path))
 
     def stat(self, path: str) -> File | None:
         """The file at `path`, or None for a folder."""
@@ -142,10 +170,7 @@ class Store:
         def attempt() -> bytes:
             data, size, version = self._read_once(file, start, stop, attempts)
             if size != file.size or file.version not in (None, version):
-                raise DataError(
-                    f"{file.name} was cut or replaced: it should have {file.size:,} bytes"
-                    f"{f' and has {size:,}' if size != file.size else ' of another version'}. Restore it."
-                )
+                raise _changed(file, size)
             if len(data) != stop - start:
                 raise EOFError(f"got {len(data):,} of {stop - start:,} bytes")
             return data
@@ -173,6 +198,9 @@ class Store:
                 os.close(handle)
         if self.is_http:
             return self._await(http.read(self.fs, file.path, start, stop), attempts)
+        if self.is_archive:
+            members = self._members.setdefault(os.getpid(), OpenMembers(self.fs))
+            return members.read(file.path, start, stop), file.size, file.version or ""
         try:
             # The Hub's client has no ranged call but a file's, which would read megabytes ahead.
             options = {"cache_type": "none"} if self.is_hub else {}
@@ -243,6 +271,17 @@ class Store:
             return running.result()
         finally:
             running.cancel()
+
+
+def is_chained(url: str) -> bool:
+    """As in `zip://a.jsonl::s3://bucket/b.zip`. The colons of an IPv6 address chain nothing."""
+    return re.match(r"\w+::.*://|(zip|tar)://.*::", url) is not None
+
+
+def _changed(file: File, size: int) -> DataError:
+    found = "of another version" if size == file.size else f"and has {size:,}"
+    remedy = "If it is a Git LFS pointer, run `git lfs pull`." if size in LFS_POINTER_SIZES else "Restore it."
+    return DataError(f"{file.name} was cut or replaced: it should have {file.size:,} bytes {found}. {remedy}")
 
 
 def _version(info: dict[str, Any]) -> str:

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from streampack import keyed
 from streampack.corpus.documents import check_mostly_good, nothing_kept
+from streampack.corpus.fingerprint import reading_fingerprint
 from streampack.errors import ConfigError, StorageError
 from streampack.storage import Reader, Store
 from streampack.stream.lane import Lanes, Place
@@ -23,7 +24,7 @@ from streampack.stream.lane import Lanes, Place
 log = logging.getLogger("streampack")
 
 MOST_UNCOUNTED_BYTES = 2 << 30
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 
 
 class Uncounted(ConfigError):
@@ -85,7 +86,12 @@ def counted(lanes: Lanes, threads: int, reader: Reader) -> list[LaneCount]:
 def identity(lanes: Lanes) -> str:
     source, recipe = lanes.source, lanes.recipe
     return keyed.digest(
-        (_CACHE_VERSION, source.fingerprint, source.units.version, source.config.on_error),
+        (
+            _CACHE_VERSION,
+            reading_fingerprint(source.units, source.config),
+            source.units.version,
+            source.config.on_error,
+        ),
         (recipe.fingerprint, recipe.tokenizer.version, lanes.layout, lanes.key, lanes.shuffle, lanes.epochs),
         lanes.rows_per_step if recipe.packing.needs_fixed_batch else None,
     )

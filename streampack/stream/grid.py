@@ -12,7 +12,7 @@ import msgspec
 from streampack.config import Config
 from streampack.corpus import Units
 from streampack.errors import ConfigError
-from streampack.formats.base import CHUNK_BYTES
+from streampack.formats.base import CHUNK_BYTES, ORDER
 from streampack.packing import BestFit, OnePerRow
 from streampack.recipe import Recipe
 from streampack.stream.deal import balance
@@ -27,6 +27,7 @@ class Layout(msgspec.Struct, frozen=True, array_like=True):
     turns: int
     buffer_bytes: int
     slice_bytes: int
+    order: int = 1  # the version of the rules that order the lanes' documents
 
     @property
     def num_lanes(self) -> int:
@@ -49,7 +50,7 @@ def choose_layout(
     least_bytes = slice_bytes if needs_slice else 0
     columns, turns = _grid(config, units, batch_sizes, num_sources, least_bytes)
     lane_bytes = config.shuffle_mb * 2**20 / (columns * turns) if config.shuffle_mb else _BUFFER_BYTES
-    return Layout(columns, turns, max(int(lane_bytes * weight), CHUNK_BYTES, least_bytes), slice_bytes)
+    return Layout(columns, turns, max(int(lane_bytes * weight), CHUNK_BYTES, least_bytes), slice_bytes, ORDER)
 
 
 def _grid(config: Config, units: Units, batch_sizes: list[int], num_sources: int, least_bytes: int) -> tuple[int, int]:

@@ -90,7 +90,7 @@ class Lanes:
         for epoch in range(start.epoch, self.epochs) if self.epochs else count(start.epoch):
             first = start.group if epoch == start.epoch else 0
             for number, units in enumerate(self._deal.groups(lane, epoch, first), first):
-                yield epoch, number, [self.source.documents.open(unit, reader) for unit in units]
+                yield epoch, number, [self.source.documents.open(unit, reader, self.layout.order) for unit in units]
 
     def _slices(self, lane: int, start: Place, groups: Iterator[Group], reader: Reader) -> Iterator[Slice]:
         tick = start.tick

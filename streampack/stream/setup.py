@@ -6,8 +6,10 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
-from streampack import fingerprints, keyed
+from streampack import fingerprints, keyed, naming
 from streampack.config import MAX_GLOBAL_BATCH_SIZE, Config
+from streampack.corpus.fingerprint import MOST_CHECKSUM_BYTES
+from streampack.corpus.overlap import refuse_overlap
 from streampack.errors import ConfigError
 from streampack.recipe import Recipe
 from streampack.storage import Reader
@@ -35,10 +37,13 @@ class Setup:
         self.check_batch_sizes(self.timeline(State(spans=[self._first_span], settings={}, sources={})), 0)
         self._counts: dict[str, tuple[str, list[count.LaneCount]]] = {}
         self.recipe = Recipe.from_config(config)
+        sources = config.sources()
+        if len(sources) > 1 and naming.is_for_evaluation(config.split):
+            refuse_overlap(config.training_sources(), sources)
         with self.reader() as reader:
             self.sources = [
-                Source.open(name, source, self.recipe, not config.shuffle, reader)
-                for name, source in config.sources().items()
+                Source.open(name, source, self.recipe, not config.shuffle, MOST_CHECKSUM_BYTES / len(sources), reader)
+                for name, source in sources.items()
             ]
 
     def reader(self) -> Reader:

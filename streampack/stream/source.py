@@ -1,17 +1,17 @@
 """A source, opened: its settings and its documents."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from streampack.config import SourceConfig
 from streampack.corpus import Documents, Units, find_inputs
-from streampack.corpus.documents import reading_fingerprint
-from streampack.corpus.units import split_interval
+from streampack.corpus.fingerprint import closer_look, reading_fingerprint
+from streampack.corpus.splits import split_interval
 from streampack.errors import ConfigError
 from streampack.formats import Format
-from streampack.formats.memory import Synthetic
+from streampack.formats.memory import SYNTHETIC, Synthetic
 from streampack.recipe import Recipe
 from streampack.storage import Reader
 
@@ -21,20 +21,28 @@ class Source:
     name: str
     config: SourceConfig
     documents: Documents
+    fingerprint: dict[str, str]
 
     @classmethod
-    def open(cls, name: str, config: SourceConfig, recipe: Recipe, in_order: bool, reader: Reader) -> "Source":
+    def open(
+        cls, name: str, config: SourceConfig, recipe: Recipe, in_order: bool, checksum_bytes: float, reader: Reader
+    ) -> "Source":
+        """It is known by every byte if it has at most `checksum_bytes`, and else by samples."""
         path, objective, tokenizer = config.path, recipe.objective, recipe.tokenizer
-        inputs: list[Format]
-        if isinstance(path, str) and path.startswith("synthetic://"):
+        if isinstance(path, str) and path.startswith(SYNTHETIC):
             path = Synthetic(path, np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.controls.values())))
-        inputs, is_own_split = ([path], False) if isinstance(path, Format) else find_inputs(path, config)
+        if isinstance(path, Format):
+            inputs, interval = [path], split_interval(config, is_own_split=False, is_saved=False)
+        else:
+            inputs, interval = find_inputs(path, config)
         if not inputs:
             raise ConfigError(f"source {name!r} holds no documents")
-        units = Units(inputs, split_interval(config, is_own_split), in_order, reader)
-        to_document = partial(objective.document, text_field=config.text_field, tokenizer=tokenizer)
+        units = Units(inputs, interval, in_order, reader)
+        to_document = partial(objective.document, tokenizer=tokenizer)
         fields = objective.fields(config.text_field)
-        return cls(name, config, Documents(units, config, fields, objective.reads_text_only, to_document))
+        documents = Documents(units, config, fields, objective.reads_text_only, to_document)
+        fingerprint = reading_fingerprint(units, config) | closer_look(documents, checksum_bytes, reader)
+        return cls(name, config, documents, fingerprint)
 
     @property
     def units(self) -> Units:
@@ -44,7 +52,3 @@ class Source:
     def description(self) -> str:
         first, *others = self.units.inputs
         return first.name + (f" and {len(others):,} more files" if others else "")
-
-    @cached_property
-    def fingerprint(self) -> dict[str, str]:
-        return reading_fingerprint(self.units, self.config)

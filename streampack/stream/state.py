@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from streampack import fingerprints
 from streampack.config import Natural
 from streampack.errors import StateError
 from streampack.stream.grid import Layout
 from streampack.stream.lane import Place
 from streampack.stream.timeline import Span
 
-VERSION = 1
+VERSION = 2  # version 1 lacks some fingerprints, and a layout's `order`
 
 
 class Cursor(NamedTuple):
@@ -30,6 +31,11 @@ class SourceState(msgspec.Struct, array_like=True):
     fingerprint: list[str]
     layout: Layout
     cursors: list[Cursor] | None  # None where no lane has started
+
+    @property
+    def required_fingerprint(self) -> list[str]:
+        """The part that every state has, wherever it was saved."""
+        return self.fingerprint[: fingerprints.NUM_REQUIRED]
 
 
 class State(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -71,14 +77,16 @@ def decode(given: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> State:
 
 
 def _without_cursors(state: State) -> State:
-    sources = {name: msgspec.structs.replace(source, cursors=None) for name, source in state.sources.items()}
+    sources = {
+        name: SourceState(source.required_fingerprint, source.layout, None) for name, source in state.sources.items()
+    }
     return msgspec.structs.replace(state, sources=sources)
 
 
 def _decode_one(given: Any) -> State:
     if not isinstance(given, Mapping) or not {"version", "step", "stream"} <= given.keys():
         raise StateError("this is not a streampack state: pass what `state_dict` or `gather_state_dict` returned")
-    if given["version"] != VERSION:
+    if given["version"] not in range(1, VERSION + 1):
         raise StateError(f"the state has version {given['version']!r}; upgrade streampack to load it")
     try:
         state = msgspec.json.decode(given["stream"], type=State)

@@ -66,7 +66,7 @@ class PretrainedTokenizer(Tokenizer):
         try:
             expected = [self._reference.encode_one(text) for text in PROBES]
         except Exception as error:  # tokenizers raises a bare Exception
-            raise ConfigError(f"tokenizer: {Reference.name} cannot run it: {error}") from error
+            raise ConfigError(f"tokenizer: {Reference.name} cannot run it: {error}") from None
         model = spec.private["model"]
         self.digest = keyed.digest(spec.vocabulary, model.get("merges"), sorted(self.controls), expected)
         self.version = keyed.digest(self._private_json, Reference.name)

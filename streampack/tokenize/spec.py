@@ -46,7 +46,8 @@ def load_spec(source: Any, framing: tuple[str | int, ...] = ()) -> Spec:
     except ConfigError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ConfigError(f"tokenizer: {source!s:.200} holds no valid tokenizer.json ({error!r})") from error
+        cause = f"{type(error).__name__}: {error}"
+        raise ConfigError(f"tokenizer: {source!s:.200} holds no valid tokenizer.json ({cause})") from None
 
 
 def _read(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:

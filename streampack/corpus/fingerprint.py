@@ -1,0 +1,40 @@
+"""What fixes a source's documents, as a state or a manifest keeps it."""
+
+from streampack import fingerprints, keyed
+from streampack.config import Reading
+from streampack.corpus.documents import Documents
+from streampack.corpus.units import Units
+from streampack.storage import Reader
+
+MOST_CHECKSUM_BYTES = 256 << 20  # that construction reads for this, over all sources
+_PROBED_RECORDS = 16
+
+
+def parsing(reading: Reading) -> tuple[object, ...]:
+    """The settings that decide where a file's records are."""
+    return reading.document, reading.encoding, reading.separator
+
+
+def reading_fingerprint(units: Units, reading: Reading) -> dict[str, str]:
+    where = [
+        (field, name, sorted(map(repr, operand)) if name in ("in", "not in") else repr(operand))
+        for field, name, operand in reading.where or []
+    ]
+    return {
+        fingerprints.DATA: units.fingerprint,
+        fingerprints.PARSING: keyed.digest((reading.text_field, *parsing(reading)))[:8],
+        fingerprints.FILTERS: keyed.digest(where, reading.transform is not None)[:8],
+        fingerprints.SHARE: keyed.digest([float(edge) for edge in units.interval])[:8],
+    }
+
+
+def closer_look(documents: Documents, most_bytes: float, reader: Reader) -> dict[str, str]:
+    """What sizes and samples would miss: an edit that keeps a file's size, and another transform."""
+    inputs = documents.units.inputs
+    sizes = [item.checksum_bytes for item in inputs]
+    content = transform = ""
+    if None not in sizes and sum(filter(None, sizes)) <= most_bytes:
+        content = keyed.digest([item.checksum(reader) for item in inputs])[:8]
+    if documents.reading.transform and (first := documents.first_documents(_PROBED_RECORDS, reader)):
+        transform = keyed.digest([document and bytes(document) for document in first])[:8]
+    return {fingerprints.CONTENT: content, fingerprints.TRANSFORM: transform}

@@ -1,0 +1,162 @@
+"""The inputs among the files that a folder holds or a glob matches."""
+
+import json
+import posixpath
+import re
+from dataclasses import dataclass
+
+from streampack import naming
+from streampack.config import Reading
+from streampack.corpus import leftovers, splits, unreadable
+from streampack.corpus.leftovers import PassedOver
+from streampack.corpus.listing import natural_order
+from streampack.errors import ConfigError, DataError
+from streampack.formats import BY_EXTENSION, Format, format_of
+from streampack.formats.shard import Shard
+from streampack.shards.frames import SEEKABLE_MAGIC
+from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, decode_manifest
+from streampack.storage import File, Reader, Store
+from streampack.storage.store import Missing
+
+OTHER_SPLITS = "of other splits"
+_SHARD_NAME = re.compile(r"shard-\d{6}\.tar(\.zst)?")
+
+
+@dataclass
+class Found:
+    """The inputs that one path or pattern gives."""
+
+    inputs: list[Format]
+    is_own_split: bool = False  # their names chose them
+    is_saved: bool = False  # the path is that of a data set that was saved with its splits
+
+
+def shards_in(store: Store, folder: str) -> list[Format]:
+    path = store.join(folder, MANIFEST_NAME)
+    try:
+        manifest = decode_manifest(store.read_whole(path), store.name(path))
+    except Missing:
+        return []
+    return [Shard(store, folder, entry, manifest.text_field) for entry in manifest.shards] if manifest else []
+
+
+def as_input(file: File, reading: Reading) -> Format:
+    kind = format_of(f".{reading.format}" if reading.format else file.base_name)
+    if kind is None:
+        unreadable.refuse_other_tools(file.name, [file.base_name])
+        unreadable.refuse_other_compression(file)
+        raise ConfigError(f"cannot tell the format of {file.name}; set `format` to one of {list(BY_EXTENSION)}")
+    return kind(file, reading)
+
+
+class Folder:
+    """Files go by their paths below `root`, since only those names count."""
+
+    def __init__(self, store: Store, root: str, files: dict[str, File], reading: Reading, passed_over: PassedOver):
+        self._store = store
+        self._root = root
+        self._name = store.name(root)
+        start = len(store.join(root, "")) if root else 0
+        self._files = {path[start:]: files[path] for path in sorted(files, key=natural_order)}
+        self._reading = reading
+        self._passed_over = passed_over
+
+    def find(self, pattern: str | None = None) -> Found:
+        """`pattern` is the part of a glob below the root."""
+        unreadable.refuse_other_tools(self._name, self._files)
+        inputs, loose = self._described()
+        self._refuse_unfinished(loose, is_glob=pattern is not None)
+        sizes = {path: item.text_bytes for path, item in inputs.items()}
+        for path, file in leftovers.data_files(loose, sizes, self._reading, self._passed_over).items():
+            inputs[path] = as_input(file, self._reading)
+        if not inputs:
+            others = f", only {self._passed_over}. If they are data, set `format`" if self._passed_over.names else ""
+            raise ConfigError(f"{self._name} holds no data files{others}")
+        if self._reading.split == naming.ALL or (pattern and splits.names_a_split(pattern)):
+            return Found(list(inputs.values()))
+        return self._of_split(inputs)
+
+    def _of_split(self, inputs: dict[str, Format]) -> Found:
+        names = self._without_aliases(splits.split_names(inputs, self._saved_splits()), inputs)
+        chosen = splits.chosen_split(self._name, names, self._reading)
+        for path in names:
+            if names[path] != chosen:
+                self._passed_over.add(OTHER_SPLITS, path)
+        kept = [inputs[path] for path in names if names[path] == chosen]
+        return Found(kept, is_own_split=chosen is not None, is_saved="dataset_dict.json" in self._files)
+
+    def _without_aliases(self, names: dict[str, str | None], inputs: dict[str, Format]) -> dict[str, str | None]:
+        """A link to a split's file, such as `latest.jsonl`, is not a file of no split."""
+        owners: dict[object, str] = {}
+        for path in filter(names.get, names):
+            owner = owners.setdefault(inputs[path].identity, path)
+            if names[owner] != names[path]:
+                raise ConfigError(f"in {self._name}, {owner} and {path} are one file, named for two splits: remove one")
+        return {path: name for path, name in names.items() if name or not owners or inputs[path].identity not in owners}
+
+    def _saved_splits(self) -> dict[str, str]:
+        """By folder."""
+        found = {}
+        for path in self._named("dataset_dict.json"):
+            for name in self._listed_in(path, "splits"):
+                found[posixpath.join(posixpath.dirname(path), name)] = name
+        return found
+
+    def _described(self) -> tuple[dict[str, Format], dict[str, File]]:
+        """The inputs of the folders that list their own files, and the files that are in no such folder."""
+        inputs: dict[str, Format] = {}
+        described = set()
+        for path in self._named(MANIFEST_NAME, "state.json"):
+            folder, name = posixpath.split(path)
+            listed = self._shards(folder) if name == MANIFEST_NAME else self._saved_files(folder)
+            if listed:
+                inputs.update(listed)
+                described.add(folder)
+        prefixes = tuple(posixpath.join(folder, "") for folder in described)
+        loose = {}
+        for path, file in self._files.items():
+            if not path.startswith(prefixes):
+                loose[path] = file
+            elif path not in inputs and not naming.is_description(file.base_name):
+                self._passed_over.add("that their folder's own list leaves out", path)
+        return inputs, loose
+
+    def _named(self, *names: str) -> list[str]:
+        return [path for path, file in self._files.items() if file.base_name in names and not naming.is_hidden(path)]
+
+    def _shards(self, folder: str) -> dict[str, Format]:
+        shards = shards_in(self._store, self._store.join(self._root, folder).rstrip("/"))
+        return {posixpath.join(folder, shard.name.partition("::")[0].rpartition("/")[2]): shard for shard in shards}
+
+    def _saved_files(self, folder: str) -> dict[str, Format]:
+        """Of a data set that `datasets` saved."""
+        if posixpath.join(folder, "dataset_info.json") not in self._files:
+            return {}
+        found = {}
+        for entry in self._listed_in(posixpath.join(folder, "state.json"), "_data_files"):
+            path = posixpath.join(folder, entry["filename"])
+            if path not in self._files:
+                raise Missing(f"{self._name}: {path} is missing, though state.json lists it")
+            found[path] = as_input(self._files[path], self._reading)
+        return found
+
+    def _listed_in(self, path: str, key: str) -> list:
+        file = self._files[path]
+        try:
+            return list(json.loads(self._store.read_whole(file.path))[key])
+        except (ValueError, KeyError, TypeError):
+            raise DataError(f"{file.name} is damaged: it does not list its {key}. Restore it.") from None
+
+    def _refuse_unfinished(self, files: dict[str, File], is_glob: bool) -> None:
+        for path, file in files.items():
+            is_shard = not is_glob and _SHARD_NAME.fullmatch(file.base_name) and _has_seek_table(file)
+            if is_shard or WORK_FOLDER in path.split("/"):
+                raise DataError(
+                    f"{self._name} holds shards without a {MANIFEST_NAME}, so sharding did not finish. "
+                    "Run the same `streampack shard` command again."
+                )
+
+
+def _has_seek_table(file: File) -> bool:
+    with Reader() as reader:
+        return reader.read(file, max(0, file.size - len(SEEKABLE_MAGIC)), file.size) == SEEKABLE_MAGIC

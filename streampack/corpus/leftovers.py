@@ -1,0 +1,113 @@
+"""Which of a folder's files are data. docs/sources.md has these rules as a table."""
+
+import json
+import posixpath
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from streampack import naming, records
+from streampack.config import Reading
+from streampack.corpus.unreadable import refuse_other_compression
+from streampack.errors import ConfigError
+from streampack.formats import format_of
+from streampack.formats.text import PlainText
+from streampack.storage import File
+
+_CACHED_BY_DATASETS = re.compile(r"cache-[0-9a-f]{16}\w*\.arrow")
+_MOST_DESCRIPTION_BYTES = 16 << 20
+_FEW_JSON_FILES = 16  # to look into each
+_MOST_NOTE_BYTES = 1 << 20  # unless the records are over ten times as large
+_NAMED_FILES = 5
+
+
+@dataclass
+class PassedOver:
+    """The files of a source that are not read, by the reason."""
+
+    names: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def add(self, reason: str, name: str) -> None:
+        self.names[reason].append(name)
+
+    def __str__(self) -> str:
+        return "; ".join(f"{len(names):,} {reason}: {names[:_NAMED_FILES]}" for reason, names in self.names.items())
+
+
+def data_files(
+    files: dict[str, File], other_data: dict[str, int], reading: Reading, passed_over: PassedOver
+) -> dict[str, File]:
+    """Files go by their paths below the source. `other_data` has the sizes of those known to hold records."""
+    kept = {}
+    for path, file in files.items():
+        if reason := _reason_by_name(path, file, reading):
+            passed_over.add(reason, path)
+        else:
+            kept[path] = file
+    descriptions = _descriptions(kept, reading)
+    if len(descriptions) == len(kept) and not other_data:  # with nothing else, a `transform` may have a use for them
+        descriptions = [path for path in descriptions if naming.is_description(kept[path].base_name)]
+    for path in descriptions:
+        passed_over.add("that describe data", path)
+        del kept[path]
+    if not reading.format:
+        for path in _notes_beside_records(kept, other_data):
+            passed_over.add("of plain text beside records", path)
+            del kept[path]
+    return kept
+
+
+def _reason_by_name(path: str, file: File, reading: Reading) -> str | None:
+    name = file.base_name
+    kind = format_of(name)
+    if naming.is_hidden(path) or _CACHED_BY_DATASETS.fullmatch(name):
+        return "hidden or temporary"
+    if kind in (None, PlainText) and naming.is_note(name):
+        return "notes or checksums"
+    if kind is None and not reading.format:
+        refuse_other_compression(file)
+        return "of no known format"
+    return None
+
+
+def _descriptions(files: dict[str, File], reading: Reading) -> list[str]:
+    """The JSON files that hold no records."""
+    candidates = [path for path, file in files.items() if file.base_name.lower().endswith(".json")]
+    if len(candidates) > _FEW_JSON_FILES:
+        candidates = [path for path in candidates if naming.is_description(files[path].base_name)]
+    return [path for path in candidates if _is_description(files[path], reading.text_field)]
+
+
+def _is_description(file: File, text_field: str) -> bool:
+    has_usual_name = naming.is_description(file.base_name)
+    if file.size > _MOST_DESCRIPTION_BYTES or (file.size > _MOST_NOTE_BYTES and not has_usual_name):
+        return False
+    text = file.store.read_whole(file.path).decode("utf-8-sig", "replace").strip()
+    try:
+        value, stop = json.JSONDecoder().raw_decode(text)
+    except (ValueError, RecursionError):
+        return has_usual_name and f'"{text_field}"' not in text
+    lists = [value] if isinstance(value, list) else list(value.values()) if isinstance(value, dict) else []
+    first_objects = [found[0] for found in lists if isinstance(found, list) and found and isinstance(found[0], dict)]
+    if any(records.has_content(record, text_field) for record in (value, *first_objects)):
+        return False
+    return has_usual_name or (isinstance(value, dict) and stop == len(text) and not first_objects)
+
+
+def _notes_beside_records(files: dict[str, File], other_data: dict[str, int]) -> list[str]:
+    """Plain text in a folder that has record files, or above one."""
+    texts = [path for path, file in files.items() if format_of(file.base_name) is PlainText]
+    record_sizes = {path: files[path].size for path in files.keys() - texts} | other_data
+    folders = {""} if record_sizes else set()
+    for folder in set(map(posixpath.dirname, record_sizes)):
+        while folder not in folders:
+            folders.add(folder)
+            folder = posixpath.dirname(folder)
+    notes = [path for path in texts if posixpath.dirname(path) in folders]
+    if sum(files[path].size for path in notes) > max(_MOST_NOTE_BYTES, sum(record_sizes.values()) / 10):
+        described = sorted(record_sizes)[:_NAMED_FILES]
+        raise ConfigError(
+            f"the plain text in {notes[:_NAMED_FILES]} is too much to be notes on {described}. "
+            "Say which is the data with a glob such as `*.txt`, or with a list of globs for both."
+        )
+    return notes

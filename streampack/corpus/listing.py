@@ -1,0 +1,86 @@
+"""The files under a folder, or that a glob matches. Links are followed, unless they lead in a circle."""
+
+import glob
+import os
+import re
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fsspec.utils import glob_translate
+
+from streampack.errors import ConfigError
+from streampack.storage import File, Store
+
+Entries = dict[str, dict[str, Any]]  # fsspec's details, by path
+
+
+def files_under(store: Store, folder: str) -> dict[str, File]:
+    return _files(store, {folder: {"type": "directory"}}, descend=True)
+
+
+def split_glob(store: Store, pattern: str) -> tuple[str, str]:
+    """The folder in which the wildcards start, and the rest. A folder that exists is never taken for a wildcard."""
+    parts = pattern.split("/")
+    count = 0
+    while count < len(parts) - 1 and _is_literal(store, parts[: count + 1]):
+        count += 1
+    return "/".join(parts[:count]) or "/" * pattern.startswith("/"), "/".join(parts[count:])
+
+
+def _is_literal(store: Store, parts: list[str]) -> bool:
+    if not glob.has_magic(parts[-1]):
+        return True
+    path = "/".join(parts)
+    return "*" not in parts[-1] and bool(store.retry(path, lambda: store.fs.isdir(path)))
+
+
+def files_matching(store: Store, root: str, rest: str) -> dict[str, File]:
+    """A folder that matches stands for its files, except under `**`, which reaches those by itself."""
+    is_recursive = "**" in rest
+    if not store.is_local:
+        pattern = store.join(glob.escape(root), rest)
+        matches = store.retry(root, lambda: store.fs.glob(pattern, detail=True))
+    elif is_recursive:
+        # fsspec's glob follows no link, and Python's follows them round in circles.
+        below, start = re.compile(_translated(rest)), len(store.join(root, ""))
+        matches = files_under(store, root) if os.path.isdir(root) else {}
+        matches = {path: file for path, file in matches.items() if below.match(path[start:])}
+    else:
+        paths = [store.join(root, name) for name in glob.glob(rest, root_dir=root, include_hidden=True)]
+        matches = {path: store.retry(path, partial(store.fs.info, path)) for path in paths}
+    if not matches:
+        raise ConfigError(f"{store.name(store.join(root, rest))} matches no file")
+    return matches if store.is_local and is_recursive else _files(store, matches, descend=not is_recursive)
+
+
+def _translated(pattern: str) -> str:
+    try:
+        return str(glob_translate(pattern))
+    except ValueError as error:
+        raise ConfigError(f"{pattern}: {error}") from None
+
+
+def _files(store: Store, entries: Entries, descend: bool) -> dict[str, File]:
+    files = {}
+    for path, info in entries.items():
+        if file := store.file(info, path):
+            files[path] = file
+        elif descend and not _leads_back(store, path, info):
+            inside = store.retry(path, partial(store.fs.find, store.join(path, ""), detail=True))
+            inside = {inner: details for inner, details in inside.items() if inner.rstrip("/") != path}
+            files.update(_files(store, inside, descend))
+    return files
+
+
+def _leads_back(store: Store, path: str, info: dict[str, Any]) -> bool:
+    """Whether it is a link to a folder that it lies in."""
+    if not (store.is_local and info.get("islink")):
+        return False
+    return any(os.path.samefile(path, folder) for folder in Path(path).parents)
+
+
+def natural_order(path: str) -> tuple[list[str | int], str]:
+    """part-2 before part-10."""
+    pieces = re.split(r"([0-9]+)", path)
+    return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], path
