@@ -42,7 +42,10 @@ class Batch(dict[str, Any]):
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Self:
-        return self._map(torch.Tensor.pin_memory)
+        """A copy in pinned memory, as far as torch can pin: not without a GPU, on MPS, or off the CPU."""
+        if not torch.accelerator.is_available() or torch.backends.mps.is_available():
+            return self
+        return self._map(lambda tensor: tensor.pin_memory() if tensor.is_cpu else tensor)
 
     def record_stream(self, stream: Any) -> None:
         """Keep its memory from being used again until this CUDA stream is done with it."""

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from streampack import naming
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, NoSuchSplit
 from streampack.objectives import AnyObjective, Causal
 from streampack.packing import AnyPacking, Concat
 from streampack.packing.base import Positive
@@ -178,7 +178,7 @@ class Config(Reading, kw_only=True):
         if not naming.is_for_evaluation(self.split):
             return {"holdout": entry.get("holdout", 0)} if own == naming.ALL else {}
         if own == naming.ALL:
-            raise ConfigError(
+            raise NoSuchSplit(
                 f'source {name!r} has split="all", so it is trained on whole, and has no {self.split!r}. '
                 "Leave it out of this mix, or leave its `split` out."
             )

@@ -52,6 +52,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.012
 
 class ConfigFile:
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = path
         try:
             settings = yaml.load(Path(path).read_bytes(), _Loader)
         except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a secret
@@ -67,6 +68,12 @@ class ConfigFile:
         if len(self.splits) < len(splits):
             raise ConfigError(f"{path}: `splits` names one split in two ways, among {list(splits)}; keep one")
         self.default_split = str(self._shared.get("split", naming.TRAIN))
+
+    @property
+    def has_holdout(self) -> bool:
+        source = self._shared.get("source")
+        entries = source.values() if isinstance(source, dict) else ()
+        return any(isinstance(own, dict) and own.get("holdout") for own in (self._shared, *entries))
 
     def settings(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
         """The file's settings, then those under `splits` for the chosen split, then the overrides."""

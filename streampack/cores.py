@@ -2,14 +2,14 @@
 
 import os
 
-import psutil
-
 _MOST_THREADS = 4
 
 
 def usable_cores() -> int:
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
+    """Within its affinity, and within its container's quota."""
+    from joblib import cpu_count
+
+    return int(cpu_count())
 
 
 def default_threads() -> int:

@@ -60,6 +60,7 @@ class PackedDataset(IterableDataset[Batch]):
     def __init__(self, source: Any, **settings: Any) -> None:
         config = make_config({"source": source, **settings})
         rank, world_size = ranks.find_position(config)
+        self._is_inferred = not config.world_size and config.process_group is None
         threads = cores.default_threads() if config.threads is None else config.threads
         # Workers get a pickled copy of the dataset, and need neither of these.
         self._process_group, config.process_group = config.process_group, None
@@ -109,6 +110,8 @@ class PackedDataset(IterableDataset[Batch]):
 
     def loader(self, num_workers: int = 0, **options: Any) -> Loader:
         """The same batches, made by worker processes. The options are those of a DataLoader."""
+        if num_workers > 0:
+            self._mailbox.require_shared()
         return Loader(self, num_workers, **options)
 
     def __len__(self) -> int:
@@ -123,6 +126,7 @@ class PackedDataset(IterableDataset[Batch]):
 
     def iterate(self, producing: Producing) -> Iterator[Batch]:
         """Batches from the given producers. A load, a seek or a new epoch takes effect at the next batch."""
+        self._confirm_position()
         self._warn_if_repeated()
         self._mailbox.have_workers_run = False
         self._progress = Progress(self._schedule)
@@ -143,6 +147,8 @@ class PackedDataset(IterableDataset[Batch]):
 
     def _in_worker(self, worker: int, num_workers: int) -> Iterator[Batch]:
         """Under a plain DataLoader, workers take the micro-batches in turn."""
+        self._confirm_position()
+        self._mailbox.require_shared()
         if self._held:
             raise ConfigError("batches that are held on a device need no DataLoader workers: set num_workers=0")
         schedule, number = self.current_schedule(), self._mailbox.number
@@ -193,6 +199,10 @@ class PackedDataset(IterableDataset[Batch]):
         self._progress, self._seen = Progress(schedule), self._mailbox.number
         self._turns, self._has_finished = schedule.start.turn, False
 
+    def _confirm_position(self) -> None:
+        if self._is_inferred:
+            ranks.confirm_position(self._setup.rank, self._setup.world_size)
+
     def _warn_if_repeated(self) -> None:
         config = self._setup.config
         if self._has_finished and config.shuffle and config.split == "train" and not self._has_warned:
@@ -228,8 +238,11 @@ class PackedDataset(IterableDataset[Batch]):
 
     def gather_state_dict(self, batch: Batch | None = None) -> StateDict:
         """All ranks' states as one, which resumes on any topology. Every rank must call it."""
-        gathered = ranks.gather(self.state_dict(batch), self._process_group, self._setup.world_size)
-        return state.encode(state.decode(gathered))
+        return self.gathered(self.state_dict(batch))
+
+    def gathered(self, own: StateDict) -> StateDict:
+        self._confirm_position()
+        return state.encode(state.decode(ranks.gather(own, self._process_group, self._setup.world_size)))
 
     def load_state_dict(self, states: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
         """Start from one state, or from a list of the ranks' own."""
@@ -254,4 +267,5 @@ class PackedDataset(IterableDataset[Batch]):
         return self._progress.stats()
 
     def __getstate__(self) -> dict[str, Any]:
+        self._confirm_position()  # a spawned worker could not
         return {**vars(self), "_process_group": None, "_progress": Progress(self._schedule)}

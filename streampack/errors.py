@@ -25,12 +25,24 @@ class ConfigError(StreampackError, ValueError):
     """A setting is unknown, impossible or at odds with another."""
 
 
+class NoSuchSplit(ConfigError):
+    """The sources have no data for the split that was asked for."""
+
+
 class DataError(StreampackError):
     """A file or a record is damaged, or is not what the settings say."""
 
 
 class StorageError(StreampackError):
     """A file could not be listed, read or written."""
+
+
+class Missing(StorageError):
+    """There is no such file."""
+
+
+class Cancelled(Exception):
+    """The iteration that asked for this work has ended."""
 
 
 class StateError(StreampackError):

@@ -4,6 +4,8 @@ Workers divide the lanes and send compact rows, and the parent builds the batche
 knows every cursor, no lane is run twice, and little has to cross between processes.
 """
 
+import errno
+import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
@@ -16,10 +18,13 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from streampack.batch import Batch
 from streampack.errors import ConfigError, StateError
+from streampack.shared_memory import lack_of_shared_memory, try_to_share
 from streampack.stream.produce import Part, Producer
 
 if TYPE_CHECKING:
     from streampack.dataset import PackedDataset
+
+log = logging.getLogger("streampack")
 
 _SLOT_TOKENS = 1 << 20  # for all workers together: those of a usual draw
 _PARTS_AHEAD = 4  # with fewer, a worker idles while another refills a buffer
@@ -45,7 +50,7 @@ class Loader:
         self._num_iterations = 0
         self._parts: Any = None
         self._device = None if device is None else torch.device(device)
-        self._pin_memory = pin_memory and torch.accelerator.is_available()
+        self._pin_memory = pin_memory
         if num_workers:
             options["prefetch_factor"] = options.get("prefetch_factor") or _PARTS_AHEAD
             # One slot for each part that a worker may have on its way, and for those being read and written.
@@ -80,7 +85,10 @@ class Loader:
     def _producing(self) -> Iterator[Iterator[list[Part]]]:
         count = min(self.num_workers, len(self.dataset.current_schedule().own_cells))
         self._stop_workers(self._parts)
-        parts = self._parts = iter(self._workers)
+        try:
+            parts = self._parts = iter(self._workers)
+        except OSError as error:  # its queues' locks are there too
+            raise lack_of_shared_memory() if error.errno == errno.ENOSPC else error from None
         try:
             yield iter(lambda: list(map(self._slots.take, islice(parts, count))), [])
         except BaseException as error:
@@ -112,7 +120,10 @@ class _Slots:
     """Shared memory that workers use in rotation. A pipe would cost as much as reading the rows did."""
 
     def __init__(self, num_workers: int, depth: int) -> None:
-        self._memory = torch.zeros((num_workers, depth, _SLOT_TOKENS // num_workers), dtype=torch.int32).share_memory_()
+        self._memory = torch.zeros((num_workers, depth, _SLOT_TOKENS // num_workers), dtype=torch.int32)
+        if not try_to_share(self._memory):
+            log.warning("/dev/shm is small, so workers send their rows through pipes; a larger one is faster")
+            self._memory = torch.zeros((num_workers, depth, 0), dtype=torch.int32)
 
     def put(self, part: Part, worker: int, number: int) -> tuple[Part, int, int]:
         """Moves the rows that fit into a slot, and leaves their shapes in their place."""

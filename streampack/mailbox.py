@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from streampack.errors import StateError
+from streampack.shared_memory import lack_of_shared_memory, try_to_share
 from streampack.stream.state import State
 
 _HEADER_BYTES = 24
@@ -23,8 +24,13 @@ class Mailbox:
         return {"_memory": self._memory}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._memory: torch.Tensor = state["_memory"].share_memory_()
+        self._memory: torch.Tensor = state["_memory"]
+        self._is_shared = try_to_share(self._memory)
         self._header = memoryview(self._memory.numpy()[:_HEADER_BYTES]).cast("q")
+
+    def require_shared(self) -> None:
+        if not self._is_shared:
+            raise lack_of_shared_memory()
 
     @property
     def number(self) -> int:

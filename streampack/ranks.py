@@ -35,6 +35,17 @@ def find_position(config: Config) -> tuple[int, int]:
     return rank, world_size
 
 
+def confirm_position(rank: int, world_size: int) -> None:
+    """For a position that was inferred, perhaps before torch.distributed knew better."""
+    if not is_distributed() or (dist.get_rank(), dist.get_world_size()) == (rank, world_size):
+        return
+    raise ConfigError(
+        f"this dataset was made as rank {rank} of {world_size}, and torch.distributed now says rank {dist.get_rank()} "
+        f"of {dist.get_world_size()}, so ranks would train on the same batches. Make the dataset after "
+        "`init_process_group`, or give it `rank` and `world_size`."
+    )
+
+
 def gather(value: Any, group: Any, world_size: int) -> list[Any]:
     """Every rank's value, sent as JSON: `all_gather_object` would unpickle what other machines send."""
     if not is_distributed():

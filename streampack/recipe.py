@@ -25,7 +25,7 @@ class Recipe:
     @classmethod
     def from_config(cls, config: Config) -> "Recipe":
         chosen = tuple(token for token in (config.bos, config.eos, config.pad) if _is_token(token))
-        tokenizer = load_tokenizer(config.tokenizer, chosen)  # type: ignore[arg-type]
+        tokenizer = load_tokenizer(config.tokenizer, chosen, config.retry_seconds)  # type: ignore[arg-type]
         if tokenizer.size > ID_MASK + 1:
             raise ConfigError(f"the tokenizer has {tokenizer.size:,} ids; the limit is {ID_MASK + 1:,}")
         frame = config.objective.adapt(_frame(config, tokenizer), config.packing, tokenizer)
@@ -37,6 +37,11 @@ class Recipe:
     @cached_property
     def ticks_per_row(self) -> int:
         return self.packing.ticks_per_row(self.frame)
+
+    @property
+    def isolates_segments(self) -> bool:
+        """Whether a row may hold several documents, which its batch asks the model to keep apart."""
+        return bool(getattr(self.objective, "isolate", False)) and not self.frame.pad_to
 
     def tokenize(self, documents: list[bytes], counts: Counter[str]) -> tuple[Tokens, np.ndarray]:
         """The token sequences that are not empty, and the document of each."""

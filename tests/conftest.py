@@ -1,7 +1,13 @@
+import gzip
 import os
+import random
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Before any cloud client is imported: none may look for a metadata server, or report on itself.
+os.environ.update(NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
+os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
 
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
@@ -16,7 +22,6 @@ def sealed_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_ACCESS_KEY_ID", "dummy")
         patch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
         patch.setenv("OMP_NUM_THREADS", "1")
@@ -64,3 +69,18 @@ def saved(tmp_path):
         return tmp_path / name
 
     return save
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """Text that does not compress well, so that each file takes many requests."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+    from helpers import make_shards
+
+    folder, draw = tmp_path_factory.mktemp("served"), random.Random(0)
+    texts = [draw.randbytes(draw.randrange(1, 2000)).hex() for _ in range(2000)]
+    make_shards(folder, texts, "--shard-size", "1MB")
+    (folder / "raw.jsonl.gz").write_bytes(gzip.compress((folder / "raw.jsonl").read_bytes(), 1))
+    pq.write_table(pa.table({"text": texts}), folder / "raw.parquet", row_group_size=300)
+    return folder

@@ -6,6 +6,7 @@ import random
 import socket
 import subprocess
 import sys
+import zlib
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -207,3 +208,7 @@ def tiny_model(kind, vocab_size=260, task="AutoModelForCausalLM", **options):
     )
     torch.manual_seed(0)
     return getattr(transformers, task).from_config(config).eval()
+
+
+def checksum(batches):
+    return [zlib.crc32(batch["input_ids"].numpy()) for batch in batches]

@@ -1,5 +1,6 @@
 """A loopback HTTP server over a folder, which can be slow, or break requests in the ways that real ones do."""
 
+import hashlib
 import json
 import random
 import socket
@@ -9,13 +10,14 @@ import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import parse_qs, unquote
+from urllib.parse import parse_qs, unquote, urlsplit
 
 FAULTS = ("timeout", "reset", "short body", "short range", "429", "500", "503", "no range")
 
 
 class FaultServer(ThreadingHTTPServer):
     request_queue_size = 256
+    together = None  # a barrier at which requests wait for each other
 
     def __init__(self, folder, faults=(), rate=0.2, delay=0.0):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -45,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
     def do_GET(self):
-        server, path = self.server, self.server.folder / unquote(self.path.partition("?")[0]).lstrip("/")
+        server, path = self.server, self.server.folder / unquote(urlsplit(self.path).path).lstrip("/")
         server.requests.append((time.monotonic(), self.path))
         fault = server.random.choice(server.faults) if server.faults and server.random.random() < server.rate else None
         server.broken[fault] += 1
@@ -55,6 +57,9 @@ class Handler(BaseHTTPRequestHandler):
             self.close_connection = True
         elif fault and fault[:3].isdigit():
             self.reply(int(fault[:3]), b"", {"Retry-After": fault[4:] or "0"})
+        elif fault == "rate limit":
+            server.faults = ()
+            self.reply(429, b"", {"RateLimit": '"resolvers";r=0;t=1'})
         elif not path.is_file():
             self.reply(404, b"", {})
         else:
@@ -69,6 +74,8 @@ class Handler(BaseHTTPRequestHandler):
             file.seek(first)
             body = file.read(last + 1 - first)
         headers = {"ETag": f'"{status.st_mtime_ns}"'}
+        if fault == "gzip":
+            headers["Content-Encoding"] = "gzip"
         if fault != "no range":
             headers["Content-Range"] = f"bytes {first}-{last}/{status.st_size}"
         self.reply(200 if fault == "no range" else 206, body, headers, fault == "short body")
@@ -109,3 +116,46 @@ class HubHandler(Handler):
 
     def reply_json(self, value):
         self.reply(200, json.dumps(value).encode(), {})
+
+
+class ModelHandler(Handler):
+    """A model repository's files, as `hf_hub_download` asks for them. `failing` maps a name to its next statuses."""
+
+    def do_HEAD(self):
+        *_, revision, name = unquote(self.path).split("/")
+        server = self.server
+        server.requests.append((revision, name))
+        commit = server.revisions.get(revision, revision)
+        path = server.folder / commit / name
+        if server.failing.get(name):
+            status, body, headers = server.failing[name].pop(), b"", {}
+        elif path.is_file():
+            status, body = 200, path.read_bytes()
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'}
+        else:
+            status, body, headers = 404, b"", {"X-Repo-Commit": commit, "X-Error-Code": "EntryNotFound"}
+        self.send_response(status)
+        for key, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_GET = do_HEAD
+
+
+class S3Handler(Handler):
+    """Just enough of S3 to count requests, and how many are open at once."""
+
+    def do_HEAD(self):
+        path = self.server.folder / self.path.lstrip("/")
+        self.server.requests.append((time.monotonic(), "HEAD"))
+        self.send_response(200)
+        self.send_header("Content-Length", str(path.stat().st_size))
+        self.send_header("ETag", f'"{path.stat().st_mtime_ns}"')
+        self.end_headers()
+
+    def do_GET(self):
+        if self.server.together:
+            self.server.together.wait(30)
+        super().do_GET()

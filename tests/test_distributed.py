@@ -1,8 +1,10 @@
 """Real torchrun processes, on gloo over loopback."""
 
 import json
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -14,6 +16,8 @@ from helpers import (
     dataset,
     free_port,
     global_rows,
+    python,
+    tiny_model,
     tokens_of,
     torchrun,
     write_id_files,
@@ -106,3 +110,44 @@ def test_an_uneven_pass_ends_together_through_a_distributed_checkpoint(tmp_path)
     )
     assert found == global_rows([dataset(source, tokenizer=Integers(), seq_len=16, batch_size=12, lanes=(3, 2))])
     assert tokens_of(found) == list(range(10, 10 + sum(lengths)))
+
+
+def test_sharded_and_tensor_parallel_models_and_a_sigterm_on_one_rank(shards, tmp_path):
+    config = tmp_path / "run.yaml"
+    settings = {"tokenizer": "bytes", "seq_len": 16, "batch_size": 1, "global_batch_size": 4, "steps": 5}
+    config.write_text(json.dumps({"source": str(shards), **settings}))
+    tiny_model("llama").save_pretrained(tmp_path / "model")
+    torchrun(2, ROOT / "tests/parallel.py", config, tmp_path)
+    rows = [row for batch in dataset(shards, **settings) for row in batch["input_ids"].tolist()]
+    for rank in range(2):
+        report = json.loads((tmp_path / f"{rank}.json").read_text())
+        own = [row for slot, row in enumerate(rows) if slot % 4 // 2 == rank]
+        assert report["stopped at"] == ["checkpoint-2"]
+        assert report["sigterm"] == report["Trainer, FSDP2"] == report["Lightning, FSDP2"] == own
+        assert report["Trainer, tensor parallel"] == report["Lightning, tensor parallel"] == rows
+
+
+MADE_TOO_SOON = """
+import pytest, sys, torch.distributed as dist
+from torch.utils.data import DataLoader
+from streampack import ConfigError, PackedDataset
+
+shape = {"tokenizer": "bytes", "seq_len": 8, "batch_size": 1}
+inferred, given = (PackedDataset("synthetic://?documents=9", **shape, **more) for more in ({}, {"world_size": 1}))
+dist.init_process_group("gloo", init_method="file://" + sys.argv[1], rank=int(sys.argv[2]), world_size=2)
+plain = [DataLoader(inferred, None, num_workers=1, multiprocessing_context=how) for how in ("fork", "spawn")]
+for batches in (inferred, inferred.loader(), inferred.loader(1), *plain):
+    with pytest.raises(ConfigError, match="after `init_process_group`"):
+        next(iter(batches))
+next(iter(given))
+dist.barrier()
+dist.destroy_process_group()
+"""
+
+
+def test_a_position_that_torch_distributed_contradicts_stops_the_run(tmp_path):
+    def start(rank):
+        return python("-c", MADE_TOO_SOON, tmp_path / "store", rank, env=os.environ | {"SLURM_PROCID": str(rank)})
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(start, range(2))) == ["", ""]

@@ -20,7 +20,7 @@ def read_texts(corpus):
     reading = Reading()
     with Reader() as reader:
         units = Units(find_inputs(corpus, reading)[0], (0, 1), True, reader)
-        documents = Documents(units, reading, ("text",), True, lambda record: as_utf8(record["text"], "text"))
+        documents = Documents(units, reading, ("text",), True, lambda record, name: as_utf8(record[name], name))
         return [text for unit in range(len(units)) for kept in documents.open(unit, reader) for text in kept.documents]
 
 

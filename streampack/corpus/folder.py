@@ -10,13 +10,12 @@ from streampack.config import Reading
 from streampack.corpus import leftovers, splits, unreadable
 from streampack.corpus.leftovers import PassedOver
 from streampack.corpus.listing import natural_order
-from streampack.errors import ConfigError, DataError
+from streampack.errors import ConfigError, DataError, Missing
 from streampack.formats import BY_EXTENSION, Format, format_of
 from streampack.formats.shard import Shard
 from streampack.shards.frames import SEEKABLE_MAGIC
 from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, decode_manifest
 from streampack.storage import File, Reader, Store
-from streampack.storage.store import Missing
 
 OTHER_SPLITS = "of other splits"
 _SHARD_NAME = re.compile(r"shard-\d{6}\.tar(\.zst)?")

@@ -15,12 +15,14 @@ from streampack.corpus import listing, unreadable
 from streampack.corpus.folder import OTHER_SPLITS, Folder, Found, as_input, shards_in
 from streampack.corpus.leftovers import PassedOver
 from streampack.corpus.splits import Interval, split_interval
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, Missing
+from streampack.failures import redact
 from streampack.formats import BY_EXTENSION, FileFormat, Format, format_of
-from streampack.formats.compression import without_compression
+from streampack.formats.compression import COMPRESSIONS, named_compression, without_compression
+from streampack.formats.shard import Shard
 from streampack.storage import File, Store
-from streampack.storage.failures import redact
-from streampack.storage.store import Missing, is_chained
+from streampack.storage.reader import SMALL_SOURCE_BYTES
+from streampack.storage.store import is_chained
 
 log = logging.getLogger("streampack")
 
@@ -43,6 +45,10 @@ def find_inputs(source: Any, reading: Reading, quietly: bool = False) -> tuple[l
     files = [item.file for item in inputs if isinstance(item, FileFormat)]
     _refuse_compressed_copies(files)
     unreadable.refuse_pointers(files)
+    stored = [item.file for item in inputs if isinstance(item, FileFormat | Shard)]
+    if sum(file.size for file in stored) <= SMALL_SOURCE_BYTES:
+        for file in stored:
+            file.store.is_small = True
     if search.passed_over.names and not quietly:
         level = logging.INFO if list(search.passed_over.names) == [OTHER_SPLITS] else logging.WARNING
         log.log(level, "%s: passing over files: %s", redact(os.fspath(patterns[0])), search.passed_over)
@@ -91,7 +97,9 @@ class _Search:
         origin = url if is_chained(url) else origin
         if origin not in self._stores:
             reading = self._reading
-            self._stores[origin] = Store(url, reading.storage_options, reading.timeout_seconds, reading.retry_seconds)
+            store = Store(url, reading.storage_options, reading.timeout_seconds, reading.retry_seconds)
+            store.holds_gzip = named_compression(reading.format or "") is COMPRESSIONS["gz"]
+            self._stores[origin] = store
         return self._stores[origin]
 
     def _url(self, url: str) -> Found:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from streampack import naming
 from streampack.config import Reading
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, NoSuchSplit
 from streampack.naming import ALL, TRAIN, VALIDATION
 
 Interval = tuple[float, float]
@@ -72,7 +72,7 @@ def chosen_split(source: str, names: dict[str, str | None], reading: Reading) ->
         more = ", or set `holdout`" if usual == VALIDATION and not matches else ""
         splits.sort(key=lambda name: (naming.is_for_evaluation(name), name))
         examples = list(names)[:_NAMED_FILES]
-        raise ConfigError(
+        raise (ConfigError if matches else NoSuchSplit)(
             f'{source} {problem}, in files like {examples}; set `split` to one of {splits}, or "all"{more}'
         )
     return matches[0]
@@ -99,7 +99,7 @@ def split_interval(reading: Reading, is_own_split: bool, is_saved: bool) -> Inte
     if split == TRAIN or is_own_split:
         # Saved states hold this very float, which even with no holdout need not equal `subsample`.
         return holdout, 1 - (1 - holdout) * (1 - subsample)
-    raise ConfigError(
+    raise NoSuchSplit(
         f'split={reading.split!r} has no data. Set `holdout` to the share that "validation" takes from '
         '"train", or use split="all" for files that are all for validation.'
     )

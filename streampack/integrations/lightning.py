@@ -1,63 +1,185 @@
-"""A Lightning DataModule that reshuffles each epoch and keeps all ranks' cursors in each checkpoint."""
+"""A Lightning DataModule that keeps all ranks' cursors in each checkpoint, and Lightning's counters true to them."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import lightning
 
+from streampack import naming
 from streampack.config_file import ConfigFile
 from streampack.dataset import PackedDataset
-from streampack.integrations.epochs import EpochLoader, save_run, start_run
+from streampack.errors import NoSuchSplit, StateError
+from streampack.integrations.run import Batches, Run, TrainingBatches, require_position
+
+Datasets = PackedDataset | list[PackedDataset] | Mapping[str, PackedDataset] | None
+
+_UNASKED_EPOCHS = (-1, 1000)  # what Lightning makes of max_epochs=None
+_STAGES = ("ready", "started", "processed", "completed")  # by which Lightning counts batches and epochs
 
 
 class DataModule(lightning.LightningDataModule):
-    """`source` is a YAML config, or a function from a split's name to its dataset or None.
+    """`source` is a YAML config, or a function from a split's name to its dataset, a list or dict of them, or None.
 
     Datasets are made when they are first needed, because a process does not know its rank any sooner.
     """
 
     trainer: Any
 
-    def __init__(
-        self, source: str | os.PathLike[str] | Callable[[str], PackedDataset | None], **loader_options: Any
-    ) -> None:
+    def __init__(self, source: str | os.PathLike[str] | Callable[[str], Datasets], **loader_options: Any) -> None:
         super().__init__()
-        self._source, self._loader_options = source, loader_options
+        self._source = source
+        self._loader_options = loader_options
+        self._run: Run | None = None
         self._saved: dict[str, Any] | None = None
+        self._loaders: dict[int, Any] = {}
         self.datasets: dict[str, Any] = {}
 
-    def _dataset(self, split: str) -> Any:
+    @property
+    def position(self) -> dict[str, int]:
+        """The data-parallel `rank` and `world_size`, as the strategy has them."""
+        found = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+        return {"rank": found["rank"], "world_size": found["num_replicas"]}
+
+    def _datasets(self, split: str) -> Any:
         if split not in self.datasets:
-            source = self._source
-            if callable(source):
-                self.datasets[split] = source(split)
-            else:
-                settings = ConfigFile(source).settings({"split": split})
-                mix = settings["source"].values() if isinstance(settings.get("source"), dict) else ()
-                has_data = settings["split"] != "validation" or any(own.get("holdout") for own in (settings, *mix))
-                self.datasets[split] = PackedDataset.from_config(source, split=split) if has_data else None
+            self.datasets[split] = self._source(split) if callable(self._source) else self._from_file(split)
         return self.datasets[split]
 
-    def train_dataloader(self) -> EpochLoader:
-        dataset, trainer = self._dataset("train"), self.trainer
-        trainer.accumulate_grad_batches = start_run(dataset, trainer.accumulate_grad_batches, self._saved)
-        loader = EpochLoader(dataset.loader(**self._loader_options), lambda: int(trainer.current_epoch))
-        progress = trainer.fit_loop.epoch_loop.batch_progress.current
-        if self._saved and progress.ready:
-            # Lightning counted the batches of one rank, and there may be another number of ranks now.
-            shift = len(loader) - len(dataset) - progress.ready
-            for name in ("ready", "started", "processed", "completed"):
-                setattr(progress, name, getattr(progress, name) + shift)
-        self._saved = None
-        return loader
+    def _from_file(self, split: str) -> Datasets:
+        assert not callable(self._source)
+        file = ConfigFile(self._source)
 
-    def val_dataloader(self) -> EpochLoader | list[EpochLoader]:
-        dataset = self._dataset("validation")
-        return [] if dataset is None else EpochLoader(dataset.loader(**self._loader_options))
+        def make(name: str) -> PackedDataset:
+            return PackedDataset.from_config(file.path, split=name, **self.position)
+
+        if split == naming.TRAIN:
+            return make(file.default_split)
+        names = [name for name in file.splits if naming.splits_named_in(name) == {split}]
+        if names:
+            return make(names[0]) if len(names) == 1 else {name: make(name) for name in names}
+        try:
+            return None if file.default_split == naming.ALL else make(split)
+        except NoSuchSplit:
+            if split == naming.VALIDATION and not file.has_holdout:
+                return None
+            raise
+
+    def _loader(self, dataset: PackedDataset) -> Any:
+        require_position(dataset, **self.position)
+        if id(dataset) not in self._loaders:
+            self._loaders[id(dataset)] = dataset.loader(**self._loader_options)
+        return self._loaders[id(dataset)]
+
+    def _evaluation_loaders(self, split: str) -> Any:
+        found = self._datasets(split)
+        if isinstance(found, PackedDataset):
+            return Batches(self._loader(found))
+        if isinstance(found, Mapping):
+            return {name: Batches(self._loader(dataset)) for name, dataset in found.items()}
+        return [Batches(self._loader(dataset)) for dataset in found or []]
+
+    def val_dataloader(self) -> Any:
+        return self._evaluation_loaders(naming.VALIDATION)
+
+    def test_dataloader(self) -> Any:
+        return self._evaluation_loaders(naming.TEST)
+
+    def train_dataloader(self) -> Batches:
+        run = self._current_run()
+        if not self._is_once and self._follows_epochs:
+            run.set_epoch(self.trainer.current_epoch)
+        return TrainingBatches(self._loader(run.dataset), run, lambda: self.trainer.global_step)
+
+    def setup(self, stage: str) -> None:
+        """A strategy such as DeepSpeed copies the accumulation soon after this."""
+        if stage == "fit":
+            self._prepare_fit()
+
+    def _current_run(self) -> Run:
+        if self._run is None:  # a subclass has a `setup` of its own
+            self._prepare_fit()
+        assert self._run is not None
+        return self._run
+
+    def _prepare_fit(self) -> None:
+        trainer = self.trainer
+        self._saved = None
+        if self._run is None:
+            self._run = Run(self._datasets(naming.TRAIN), trainer.accumulate_grad_batches)
+        run = self._run
+        is_continued = any(isinstance(callback, _Resuming) for callback in trainer.callbacks)
+        if not is_continued:
+            trainer.callbacks.insert(0, _Resuming())
+            run.begin()
+            self._is_once = run.is_trained_on_once(trainer.max_epochs not in _UNASKED_EPOCHS)
+        if self._is_once and trainer.max_epochs != 0:
+            trainer.fit_loop.max_epochs = 1
+        trainer.accumulate_grad_batches = run.accumulation
+        trainer.reload_dataloaders_every_n_epochs = 1  # since passes differ in length
+        self._follows_epochs = False
+        if is_continued and trainer.global_step:  # `fit` was called again, to go on
+            run.dataset.load_state_dict(run.own_state(trainer.global_step))
+            progress = trainer.fit_loop.state_dict()
+            self._align(progress)
+            trainer.fit_loop.load_state_dict(progress)
+
+    def resume(self, progress: dict[str, Any]) -> None:
+        """Take up the state that came with a checkpoint, before Lightning takes up its counters."""
+        run, trainer = self._current_run(), self.trainer
+        if self._saved is None:
+            raise StateError("the checkpoint has no state of this DataModule, so the data cannot resume")
+        run.load(self._saved)
+        if trainer.strategy.handles_gradient_accumulation and trainer.accumulate_grad_batches != run.accumulation:
+            raise StateError(
+                f"this strategy fixed its accumulation before it read the checkpoint, which needs {run.accumulation}. "
+                f"Set global_batch_size={run.dataset.global_batch_size}."
+            )
+        trainer.accumulate_grad_batches = run.accumulation
+        self._align(progress)
+
+    def _align(self, progress: dict[str, Any]) -> None:
+        """Lightning counted one rank's batches, perhaps of another size, and ends an epoch whenever it stops."""
+        run = self._current_run()
+        epoch = 0 if self._is_once else run.dataset.epoch
+        batches = progress["epoch_loop.batch_progress"]
+        if len(run.dataset):
+            epochs = dict(zip(_STAGES, (epoch + 1, epoch + 1, epoch, epoch), strict=True))
+            done = run.batches_done
+        else:
+            epochs = dict.fromkeys(_STAGES, epoch + 1)
+            done = 0
+        # A checkpoint from `on_train_batch_end` has one batch still to complete, which Lightning then does.
+        pending = batches["total"]["processed"] - batches["total"]["completed"] if done else 0
+        for scope, count in (("current", done), ("total", batches["total"]["processed"])):
+            batches[scope] = {**dict.fromkeys(_STAGES, count), "completed": count - pending}
+        batches["is_last_batch"] = False
+        progress["epoch_progress"] = {"total": dict(epochs), "current": dict(epochs)}
+        self.trainer.fit_loop._combined_loader = None  # it may have measured the loader before the state came
+
+    def follow_epochs(self) -> None:
+        """Until training starts, Lightning's epoch may not have been restored yet."""
+        self._follows_epochs = True
+        run, trainer = self._current_run(), self.trainer
+        if not self._is_once and run.dataset.epoch != trainer.current_epoch:
+            trainer.fit_loop._combined_loader = None
 
     def state_dict(self) -> dict[str, Any]:
-        return self._saved or save_run(self._dataset("train"), self.trainer.accumulate_grad_batches)
+        if self._run is None and self._saved is not None:
+            return self._saved
+        return self._current_run().save(self.trainer.global_step)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
+
+
+class _Resuming(lightning.Callback):
+    """The hooks that a DataModule does not have."""
+
+    def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
+        if trainer.state.fn == "fit" and "loops" in checkpoint and isinstance(trainer.datamodule, DataModule):
+            trainer.datamodule.resume(checkpoint["loops"]["fit_loop"])
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if isinstance(trainer.datamodule, DataModule):
+            trainer.datamodule.follow_epochs()

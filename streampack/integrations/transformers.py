@@ -1,64 +1,165 @@
 """transformers' Trainer, fed by PackedDatasets as they are: no collator, no second split, no replay."""
 
 import json
+import logging
+import sys
 from collections.abc import Callable
 from functools import partial
+from math import ceil
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
 from streampack.dataset import PackedDataset
 from streampack.errors import ConfigError, StateError
-from streampack.integrations.epochs import EpochLoader, save_run, start_run
+from streampack.integrations.run import Batches, Run, TrainingBatches, require_position
+
+log = logging.getLogger("streampack")
 
 STATE_NAME = "streampack.json"
+_DEFAULT_EPOCHS = transformers.TrainingArguments.num_train_epochs
 
 
 class Trainer(transformers.Trainer):
     """The datasets' `batch_size` and `global_batch_size` rule, not the arguments' batch sizes."""
 
     train_dataset: Any
+    _run: Run | None = None
     _sums: torch.Tensor | None = None  # of the loss and of the targets, during an evaluation
+    _batches_to_evaluate = 0
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._ending = _StopAtTheEnd()
+        self.add_callback(self._ending)
+        if stock := self.pop_callback(JITCheckpointCallback):
+            self.add_callback(_SaveTogetherOnSigterm(stock))
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        dataset, saved = self.train_dataset, None
+        dataset, arguments = self.train_dataset, self.args
         if not isinstance(dataset, PackedDataset):
             raise ConfigError("this Trainer's `train_dataset` must be a PackedDataset")
-        folder = get_last_checkpoint(self.args.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
-        if folder:
-            if not Path(folder, STATE_NAME).exists():
-                raise StateError(f"{folder} has no {STATE_NAME}, so the data cannot resume. Use another checkpoint.")
-            saved = json.loads(Path(folder, STATE_NAME).read_bytes())
-        self.args.gradient_accumulation_steps = start_run(dataset, self.args.gradient_accumulation_steps, saved)
-        self.args.per_device_train_batch_size = dataset.current_schedule().setup.config.batch_size
+        if arguments.auto_find_batch_size:
+            raise ConfigError("`auto_find_batch_size` cannot change a dataset's `batch_size`: leave it out")
+        if self._run is None or self._run.dataset is not dataset:
+            self._run = Run(dataset, arguments.gradient_accumulation_steps)
+        self._run.begin()
+        folder = get_last_checkpoint(arguments.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
+        self._updates_done = self._resume(self._run, Path(folder)) if folder else 0
+        self._set_batch_shape(self._run)
         return super().train(resume_from_checkpoint, *args, **options)
 
+    def _resume(self, run: Run, folder: Path) -> int:
+        if not (folder / STATE_NAME).exists():
+            raise StateError(f"{folder} has no {STATE_NAME}, so the data cannot resume. Use another checkpoint.")
+        run.load(json.loads((folder / STATE_NAME).read_bytes()))
+        return transformers.TrainerState.load_from_json(str(folder / "trainer_state.json")).global_step
+
+    def _set_batch_shape(self, run: Run) -> None:
+        arguments = self.args
+        batch_size = run.dataset.current_schedule().setup.config.batch_size
+        if self.is_deepspeed_enabled and arguments.gradient_accumulation_steps != run.accumulation:
+            raise ConfigError(
+                "DeepSpeed has already taken its accumulation from the arguments: set "
+                f"gradient_accumulation_steps={run.accumulation} and per_device_train_batch_size={batch_size}"
+            )
+        arguments.gradient_accumulation_steps = run.accumulation
+        arguments.per_device_train_batch_size = batch_size
+
+    @property
+    def _running(self) -> Run:
+        assert self._run is not None
+        return self._run
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """How long the run is. Trainer itself would take every pass to be as long as the first, and repeat any."""
+        _, _, num_examples, _, rows_per_update, num_batches, _ = super().set_initial_training_values(args, dataloader)
+        run = self._running
+        epoch, epochs = run.dataset.epoch, args.num_train_epochs
+        updates_left = ceil(len(run.dataset) / run.accumulation)
+        asks_for_epochs = epochs not in (1, _DEFAULT_EPOCHS) and args.max_steps <= 0
+        if run.is_trained_on_once(asks_for_epochs):
+            if asks_for_epochs:
+                log.warning("num_train_epochs=%s has no effect on a stream of `steps` or `num_tokens`", epochs)
+            stop_epoch = epoch + 1
+            total = self._updates_done + (updates_left if epochs >= 1 else ceil(epochs * updates_left))
+            last_update = self._updates_done + updates_left
+        elif args.max_steps > 0:
+            stop_epoch = sys.maxsize
+            last_update = total = args.max_steps
+        else:
+            stop_epoch = ceil(epochs)
+            lengths = [ceil(run.updates_in(own) * min(1, epochs - own)) for own in range(epoch, stop_epoch)]
+            last_update = total = self._updates_done - run.batches_done // run.accumulation + sum(lengths)
+        total = args.max_steps if args.max_steps > 0 else total  # the learning rate's schedule, which may be longer
+        self._ending.last_update = min(last_update, total)
+        updates = max(1, run.updates_in(epoch))
+        return stop_epoch, updates, num_examples, total * rows_per_update, rows_per_update, num_batches, total
+
+    def _init_training_state(self, *args: Any, **options: Any) -> tuple[int, int]:
+        """The epoch to start in. How far into it, `_run_epoch` says."""
+        super()._init_training_state(*args, **options)
+        return self._running.dataset.epoch, 0
+
+    def _run_epoch(self, *, epoch: int, **options: Any) -> None:  # type: ignore[override]
+        run = self._running
+        if self.state.global_step >= self._ending.last_update:
+            self.control.should_training_stop = True
+            return
+        run.set_epoch(epoch)
+        is_resumed = options["resume_from_checkpoint"] is not None and not self.args.ignore_data_skip
+        if not len(run.dataset):  # the checkpoint was saved as this pass ended
+            self._load_rng_state(options["resume_from_checkpoint"])
+            return
+        done = run.batches_done if is_resumed else 0
+        options["steps_trained_in_current_epoch"] = done
+        options["steps_in_epoch"] = done + len(run.dataset)
+        options["num_update_steps_per_epoch"] = ceil(options["steps_in_epoch"] / run.accumulation)
+        super()._run_epoch(epoch=epoch, **options)
+
     def _packed_loader(self, dataset: PackedDataset) -> Any:
-        args, world_size = self.args, dataset.current_schedule().setup.world_size
-        if (
-            world_size == 1
-            and self.get_total_train_batch_size(args) > self._train_batch_size * args.gradient_accumulation_steps
-        ):
-            raise ConfigError("the dataset was made for one rank, so every rank would train on the same batches")
+        args = self.args
         if args.n_gpu > 1:
             raise ConfigError("DataParallel cannot split a packed batch: launch one process for each GPU with torchrun")
-        return EpochLoader(dataset.loader(args.dataloader_num_workers, pin_memory=args.dataloader_pin_memory))
+        self._refuse_leaks(dataset)
+        # The ranks of one copy of the model are neighbours, in accelerate's mesh and in DeepSpeed's.
+        pipeline = getattr(getattr(getattr(self.model, "config", None), "distributed_config", None), "pp_size", 1)
+        ranks_per_copy = self.get_tp_size() * self.get_cp_size() * self.get_sp_size() * (pipeline or 1)
+        require_position(dataset, args.process_index // ranks_per_copy, args.world_size // ranks_per_copy)
+        return dataset.loader(args.dataloader_num_workers, pin_memory=args.dataloader_pin_memory)
+
+    def _refuse_leaks(self, dataset: PackedDataset) -> None:
+        if self.get_sp_size() > 1:
+            raise ConfigError("DeepSpeed's sequence parallelism needs a DataLoader of its own: leave `sp_size` at 1")
+        if not dataset.current_schedule().setup.recipe.isolates_segments:
+            return
+        is_prompt_tuned = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
+        if self.get_cp_size() > 1 or is_prompt_tuned:
+            cause = "prompt tuning" if is_prompt_tuned else "context parallelism"
+            raise ConfigError(
+                f"{cause} ignores the boundaries in a row, so packed documents would see each other. "
+                'Use the packing "none", or accept that with the objective\'s `isolate: false`.'
+            )
 
     def get_train_dataloader(self) -> Any:
-        return self._packed_loader(self.train_dataset)
+        if self._run is None:
+            return Batches(self._packed_loader(self.train_dataset))
+        return TrainingBatches(self._packed_loader(self.train_dataset), self._run, lambda: self.state.global_step)
 
     def get_resumed_dataloader(self, dataloader: Any, *_: Any, **__: Any) -> Any:
         return dataloader
 
     def _get_dataloader(self, dataset: Any, *args: Any, **options: Any) -> Any:
-        is_packed = isinstance(dataset, PackedDataset)
-        return self._packed_loader(dataset) if is_packed else super()._get_dataloader(dataset, *args, **options)
+        if isinstance(dataset, PackedDataset):
+            return Batches(self._packed_loader(dataset))
+        return super()._get_dataloader(dataset, *args, **options)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        saved = save_run(self.train_dataset, self.args.gradient_accumulation_steps)
+        saved = self._running.save(self.state.global_step)
         if self.args.should_save:  # first, since saving ends by deleting older checkpoints
             folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
@@ -68,10 +169,11 @@ class Trainer(transformers.Trainer):
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """None in evaluation, where each batch's own mean is weighted below."""
         found: Any = super()._get_num_items_in_batch(batch_samples, device) if self._sums is None else None
-        return found if found is None else found + (found == 0)
+        return found if found is None else torch.as_tensor(found).clamp(min=1)
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         num_targets = getattr(inputs, "num_targets", 0)
+        self._batches_to_evaluate -= 1
         loss, logits, labels = super().prediction_step(model, inputs, *args, **options)
         if num_targets and loss is not None and self._sums is not None:
             self._sums += torch.stack([loss * num_targets, torch.full_like(loss, num_targets)])
@@ -80,10 +182,12 @@ class Trainer(transformers.Trainer):
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         """The loss is the mean over targets, not batches, and the last step's empty rows are no examples."""
         evaluate = partial(super().evaluation_loop, dataloader, *args, **options)
-        if not isinstance(dataloader, EpochLoader):
+        if not isinstance(dataloader, Batches):
             return evaluate()
         compute_metrics, self._sums = self.compute_metrics, torch.zeros(2, device=self.args.device)
-        self.compute_metrics = compute_metrics and _without_empty_rows(compute_metrics)
+        self._batches_to_evaluate = len(dataloader)
+        if compute_metrics:
+            self.compute_metrics = partial(self._compute_metrics, compute_metrics)
         try:
             output = evaluate()
             loss, num_targets = self.accelerator.reduce(self._sums, "sum").tolist()
@@ -94,6 +198,13 @@ class Trainer(transformers.Trainer):
         predictions, labels = _examples(output.predictions, output.label_ids)
         return output._replace(predictions=predictions, label_ids=labels)
 
+    def _compute_metrics(self, compute_metrics: Callable[..., Any], found: Any, **options: Any) -> Any:
+        found.predictions, found.label_ids = _examples(found.predictions, found.label_ids)
+        found.elements = (found.predictions, found.label_ids, *found.elements[2:])
+        if "compute_result" in options:  # Trainer would ask accelerate, which does not know this loader
+            options["compute_result"] = not self._batches_to_evaluate
+        return compute_metrics(found, **options)
+
 
 def _examples(predictions: Any, labels: Any) -> tuple[Any, Any]:
     """Where a row has one label, those with none are dropped. Token labels say so by themselves."""
@@ -102,10 +213,32 @@ def _examples(predictions: Any, labels: Any) -> tuple[Any, Any]:
     return predictions[labels != -100], labels[labels != -100]
 
 
-def _without_empty_rows(compute_metrics: Callable[..., Any]) -> Callable[..., Any]:
-    def compute(found: Any, **options: Any) -> Any:
-        found.predictions, found.label_ids = _examples(found.predictions, found.label_ids)
-        found.elements = (found.predictions, found.label_ids, *found.elements[2:])
-        return compute_metrics(found, **options)
+class _StopAtTheEnd(transformers.TrainerCallback):
+    """A stream that ends before `max_steps` gets its last checkpoint too."""
 
-    return compute
+    last_update = 0
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if state.global_step >= self.last_update:
+            control.should_training_stop = True
+            control.should_save = control.should_save or args.save_strategy == "steps"
+
+
+class _SaveTogetherOnSigterm(transformers.TrainerCallback):
+    """In place of the stock callback, under which each rank saves when its own timer fires, even within an update."""
+
+    def __init__(self, stock: Any) -> None:
+        self._stock = stock
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        manager = self._stock.jit_manager
+        asking = torch.tensor(int(manager.is_checkpoint_requested), device=args.device)
+        if self._stock.trainer.accelerator.reduce(asking, "sum").item():
+            control.should_save = False
+            control.should_training_stop = True
+            manager.execute_jit_checkpoint()
+
+    on_epoch_end = on_step_end
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._stock.on_train_end(args, state, control)

@@ -20,14 +20,13 @@ from streampack.config import Reading
 from streampack.corpus import Documents, Units, find_inputs
 from streampack.corpus.documents import check_mostly_good, nothing_kept
 from streampack.corpus.fingerprint import reading_fingerprint
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, Missing
 from streampack.formats import Format
 from streampack.sharder.executors import Run, Tasks, in_process, runner
 from streampack.sharder.samples import to_sample
 from streampack.sharder.tasks import SECTIONS, Extent, Spill, Workspace, even_cuts
 from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, Manifest, decode_manifest
 from streampack.storage import Reader, Store
-from streampack.storage.store import Missing
 
 _SPILL_BYTES = 64 << 20
 _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 16 << 20, 256 << 20  # unless a size is given

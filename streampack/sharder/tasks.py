@@ -19,12 +19,11 @@ import zstandard
 
 from streampack import keyed
 from streampack.corpus import Documents
-from streampack.errors import DataError
+from streampack.errors import DataError, Missing
 from streampack.sharder.samples import from_sample
 from streampack.shards import blocks, frames
 from streampack.shards.manifest import WORK_FOLDER, ShardEntry
 from streampack.storage import File, Reader, Store
-from streampack.storage.store import Missing
 from streampack.tokens import lengths_of, offsets_of
 
 T = TypeVar("T")

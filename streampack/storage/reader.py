@@ -9,25 +9,44 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, Self, TypeVar
 
-from streampack.storage import store
+from streampack import retry
+from streampack.errors import Cancelled
+from streampack.retry import Attempts
 from streampack.storage.cache import Cache
-from streampack.storage.failures import Cancelled
-from streampack.storage.store import Attempts, File
+from streampack.storage.ranges import CONCURRENT_REQUESTS
+from streampack.storage.store import File
 
 log = logging.getLogger("streampack")
 T = TypeVar("T")
 
-_CONCURRENT_REQUESTS = 48
 _AHEAD_BYTES = 128 << 20  # shared by all the files that are read from start to end
 _REMEMBERED = 1024
+SMALL_SOURCE_BYTES = 4 << 20  # as stored; a larger one costs no more requests a token than a huge one
+_MOST_KEPT_BYTES = 256 << 20  # of all small sources together
+
+
+class _Once:
+    """A value that is made once, however many threads ask for it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._made: list[Any] = []
+
+    def get(self, make: Callable[[], T]) -> T:
+        with self._lock:
+            if not self._made:
+                self._made.append(make())
+        return self._made[0]
 
 
 class Reader(Attempts):
     def __init__(self, cache: Cache | None = None) -> None:
         super().__init__()
         self._cache = cache
-        self._pool = ThreadPoolExecutor(_CONCURRENT_REQUESTS, "streampack-read")
-        self._remembered: OrderedDict[Hashable, tuple[threading.Lock, list[Any]]] = OrderedDict()
+        self._pool = ThreadPoolExecutor(CONCURRENT_REQUESTS, "streampack-read")
+        self._remembered: OrderedDict[Hashable, _Once] = OrderedDict()
+        self._kept: dict[Hashable, _Once] = {}
+        self._kept_bytes = 0
         self.num_streams = 0
         _live.add(self)
 
@@ -49,6 +68,18 @@ class Reader(Attempts):
 
     def read(self, file: File, start: int, stop: int, identity: str = "") -> bytes:
         """`identity` tells a file from others of its name and size, where it has no version."""
+        if not file.store.is_small or file.store.is_local:
+            return self._fetch(file, start, stop, identity)
+        # A small source comes round again and again.
+        key = (file.store, file.path, start, stop)
+        with self._lock:
+            if key not in self._kept and self._kept_bytes < _MOST_KEPT_BYTES:
+                self._kept[key] = _Once()
+                self._kept_bytes += stop - start
+            once = self._kept.get(key, _Once())
+        return once.get(lambda: self._fetch(file, start, stop, identity))
+
+    def _fetch(self, file: File, start: int, stop: int, identity: str) -> bytes:
         identity = file.version or identity
         cache = self._cache if identity and not file.store.is_local else None
         key = f"{file.name} {identity} {file.size} {start} {stop}" if cache else ""
@@ -69,7 +100,7 @@ class Reader(Attempts):
 
         def result() -> T:
             began = time.monotonic()
-            while not wait([running], store.STALL_SECONDS).done:
+            while not wait([running], retry.STALL_SECONDS).done:
                 log.warning("waiting %.0f s for %s", time.monotonic() - began, file.name)
             return running.result()
 
@@ -87,16 +118,13 @@ class Reader(Attempts):
             pool.shutdown(cancel_futures=True)
 
     def remember(self, key: Hashable, make: Callable[[], T]) -> T:
-        """A file's index, made once however many threads ask for it."""
+        """A file's index, which is kept while it is in use."""
         with self._lock:
-            lock, made = self._remembered.setdefault(key, (threading.Lock(), []))
+            once = self._remembered.setdefault(key, _Once())
             self._remembered.move_to_end(key)
             if len(self._remembered) > _REMEMBERED:
                 self._remembered.popitem(last=False)
-        with lock:
-            if not made:
-                made.append(make())
-        return made[0]
+        return once.get(make)
 
 
 _live: weakref.WeakSet[Reader] = weakref.WeakSet()

@@ -1,16 +1,10 @@
 """One fsspec location: calls to it are retried, can be cancelled, and fail with their true cause."""
 
 import asyncio
-import logging
 import os
-import random
 import re
-import threading
-import time
-from collections import Counter
-from collections.abc import Callable, Coroutine, Hashable, Iterator
+from collections.abc import Callable, Coroutine, Hashable
 from concurrent import futures
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -18,47 +12,19 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from streampack.errors import ConfigError, DataError, StorageError, StreampackError
-from streampack.storage import failures, http
+from streampack import failures
+from streampack.errors import Cancelled, ConfigError, DataError, Missing
+from streampack.failures import redact
+from streampack.retry import Attempts, Retrier
 from streampack.storage.archive import OpenMembers
-from streampack.storage.failures import Cancelled, redact
+from streampack.storage.ranges import CLIENTS, Range, from_http
 
-log = logging.getLogger("streampack")
 T = TypeVar("T")
 
-STALL_SECONDS = 10.0  # a wait this long is logged as a warning
-_EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "az": "azure", "abfs": "azure", "http": "http"}
+LFS_POINTER_SIZES = range(120, 160)
 _VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "CRC", "mtime", "LastModified", "created")
 _ARCHIVES = ("zip", "tar")
-LFS_POINTER_SIZES = range(120, 160)
-
-
-class Missing(StorageError):
-    """There is no such file."""
-
-
-@dataclass(eq=False)
-class Attempts:
-    """What the calls of one iteration share: their counters, and the signal to give up."""
-
-    counts: Counter[str] = field(default_factory=Counter)
-    cancelled: threading.Event = field(default_factory=threading.Event)
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def count(self, name: str, amount: int = 1) -> None:
-        with self._lock:
-            self.counts[name] += amount
-
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
-        began = time.perf_counter_ns()
-        yield
-        self.count(stage, time.perf_counter_ns() - began)
-
-    def take_counts(self) -> Counter[str]:
-        with self._lock:
-            counts, self.counts = self.counts, Counter()
-        return counts
+_GZIP_ENDINGS = (".gz", ".gzip", ".tgz")
 
 
 @dataclass(frozen=True)
@@ -67,6 +33,7 @@ class File:
     path: str = field(repr=False)
     size: int
     version: str | None  # changes when the file is replaced; None where checksums guard it instead
+    encoding: str = ""  # its Content-Encoding, where a listing tells
 
     @property
     def name(self) -> str:
@@ -89,7 +56,7 @@ class File:
 class Store:
     def __init__(self, url: str, options: dict[str, Any] | None, timeout_seconds: float, retry_seconds: float) -> None:
         self._url, self._options = url, options or {}
-        self._timeout_seconds, self._retry_seconds = timeout_seconds, retry_seconds
+        self._timeout_seconds = timeout_seconds
         self._commits: dict[tuple[str, ...], str] = {}
         self._opened: dict[int, Any] = {}
         self.protocol = url.partition("://")[0] if "://" in url else "file"
@@ -98,6 +65,10 @@ class Store:
         self.is_http = self.protocol in ("http", "https")
         self.is_archive = self.protocol in _ARCHIVES
         self.is_chained = is_chained(url)
+        self.holds_gzip = False  # whatever its files are called
+        self.is_small = False  # so small that a reader may keep all that it has read
+        self._client = CLIENTS.get(self.protocol)
+        self._retrier = Retrier(None if self.is_local else retry_seconds, self._options)
         self._members: dict[int, OpenMembers] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -108,16 +79,23 @@ class Store:
         """Opened in each process, because a filesystem does not survive a fork."""
         if os.getpid() not in self._opened:
             try:
-                # Listings would go stale, except on the Hub, where every path is pinned to a commit.
-                options = {} if self.is_chained else {"use_listings_cache": self.is_hub}
-                fs, self._inner_path = fsspec.core.url_to_fs(self._url, **{**options, **self._options})
+                fs, self._inner_path = fsspec.core.url_to_fs(self._url, **self._all_options())
             except (ImportError, ValueError, TypeError) as error:
-                extra = _EXTRAS.get(self.protocol, _EXTRAS.get(self.protocol[:-1]))
-                remedy = f" Install streampack's `{extra}` extra." if isinstance(error, ImportError) else ""
-                message = f"cannot open {self._url}: {error}.{remedy if extra else ''}"
+                message = f"cannot open {self._url}: {error}."
+                if self._client and isinstance(error, ImportError):
+                    message += f" Install streampack's `{self._client.extra}` extra."
                 raise ConfigError(redact(message, self._options)) from None
             self._opened[os.getpid()] = fs
         return self._opened[os.getpid()]
+
+    def _all_options(self) -> dict[str, Any]:
+        if self.is_chained:
+            return self._options
+        # Listings would go stale, except on the Hub, where every path is pinned to a commit.
+        options = {"use_listings_cache": self.is_hub, **self._options}
+        for name, defaults in self._client.defaults.items() if self._client else ():
+            options[name] = {**defaults, **(options.get(name) or {})}
+        return options
 
     def path(self, url: str) -> str:
         if self.is_http:
@@ -156,26 +134,45 @@ class Store:
     def stat(self, path: str) -> File | None:
         """The file at `path`, or None for a folder."""
         attempts = Attempts()
-        if self.is_http:
-            found = self.retry(path, lambda: self._await(http.stat(self.fs, path), attempts), attempts)
-            return File(self, path, *found)
+        if self.is_http:  # a GET, because a signed URL is not valid for HEAD
+            found = self.retry(path, lambda: self._await(from_http(self.fs, path, 0, 1), attempts), attempts)
+            file = File(self, path, found.file_size, found.version)
+            self._refuse_encoding(file, found.encoding)
+            return file
         return self.file(self.retry(path, lambda: self._call(attempts, "info", path), attempts), path)
 
     def file(self, info: dict[str, Any], path: str) -> File | None:
         if self.is_local and info.get("islink"):
             info = self.retry(path, lambda: self.fs.info(os.path.realpath(path)))
-        return File(self, path, info["size"], _version(info)) if info["type"] != "directory" else None
+        if info["type"] == "directory":
+            return None
+        encoding = info.get("contentEncoding") or (info.get("content_settings") or {}).get("content_encoding")
+        return File(self, path, info["size"], _version(info), encoding or "")
 
     def read(self, file: File, start: int, stop: int, attempts: Attempts) -> bytes:
         def attempt() -> bytes:
-            data, size, version = self._read_once(file, start, stop, attempts)
-            if size != file.size or file.version not in (None, version):
-                raise _changed(file, size)
-            if len(data) != stop - start:
-                raise EOFError(f"got {len(data):,} of {stop - start:,} bytes")
-            return data
+            found = self._read_once(file, start, stop, attempts)
+            self._refuse_encoding(file, found.encoding)
+            is_whole = len(found.data) == stop - start
+            if found.version is None and (file.version is not None or not is_whole):
+                # The reply did not say which version it read. If the file is unchanged now, it was before.
+                info = self._call(attempts, "info", file.path)
+                found = Range(found.data, info["size"], _version(info))
+            if found.file_size != file.size or file.version not in (None, found.version):
+                raise _changed(file, found.file_size)
+            if not is_whole:
+                raise EOFError(f"got {len(found.data):,} of {stop - start:,} bytes")
+            return found.data
 
+        self._refuse_encoding(file, file.encoding)
         return self.retry(file.path, attempt, attempts) if start < stop else b""
+
+    def _refuse_encoding(self, file: File, encoding: str) -> None:
+        if "gzip" in encoding and not (self.holds_gzip or file.base_name.lower().endswith(_GZIP_ENDINGS)):
+            raise DataError(
+                f"{file.name} comes with `Content-Encoding: gzip`, so its ranges are not those of its content. "
+                "Store it without that. If it is compressed text, you may instead end its name, or `format`, with .gz."
+            )
 
     def read_whole(self, path: str) -> bytes:
         file = self.stat(path)
@@ -183,25 +180,15 @@ class Store:
             raise Missing(f"{self.name(path)} is a folder")
         return self.read(file, 0, file.size, Attempts())
 
-    def _read_once(self, file: File, start: int, stop: int, attempts: Attempts) -> tuple[bytes, int, str]:
+    def _read_once(self, file: File, start: int, stop: int, attempts: Attempts) -> Range:
         if self.is_local:
-            # As few system calls as will do: after each, this thread must win the GIL back from the trainer.
-            handle = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-            try:
-                os.lseek(handle, start, os.SEEK_SET)
-                data = os.read(handle, stop - start)
-                if file.version is None and len(data) == stop - start:
-                    return data, file.size, ""
-                status = os.fstat(handle)
-                return data, status.st_size, str(status.st_mtime)
-            finally:
-                os.close(handle)
-        if self.is_http:
-            return self._await(http.read(self.fs, file.path, start, stop), attempts)
+            return _read_local(file, start, stop)
         if self.is_archive:
             members = self._members.setdefault(os.getpid(), OpenMembers(self.fs))
-            return members.read(file.path, start, stop), file.size, file.version or ""
+            return Range(members.read(file.path, start, stop), file.size, file.version)
         try:
+            if self._client:
+                return self._await(self._client.read(self.fs, file.path, start, stop), attempts)
             # The Hub's client has no ranged call but a file's, which would read megabytes ahead.
             options = {"cache_type": "none"} if self.is_hub else {}
             data = self._call(attempts, "cat_file", file.path, start=start, end=stop, **options)
@@ -211,11 +198,7 @@ class Store:
             data = b""
         if len(data) == file.size:  # the whole file, from a server that ignores Range
             data = data[start:stop]
-        if file.version is None and len(data) == stop - start:
-            return data, file.size, ""
-        # No fsspec store says which version it read. If it is unchanged after the read, it was before.
-        info = self._call(attempts, "info", file.path)
-        return data, info["size"], _version(info)
+        return Range(data, file.size, file.version if self.is_hub else None)  # a commit never changes
 
     def write(self, path: str, data: bytes) -> None:
         """All or nothing, unlike a file from `fs.open`, which publishes what it has when it is closed."""
@@ -232,30 +215,7 @@ class Store:
         self.retry(path, attempt)
 
     def retry(self, path: str, attempt: Callable[[], T], attempts: Attempts | None = None) -> T:
-        attempts, began, pause = attempts or Attempts(), time.monotonic(), 0.05
-        while True:
-            try:
-                return attempt()
-            except (StreampackError, Cancelled):
-                raise
-            except Exception as error:
-                cause = redact(failures.describe(error), self._options)
-                is_missing, may_pass = failures.is_missing(error), failures.may_pass(error)
-                wait = max(pause * (0.5 + random.random()), failures.retry_after_seconds(error))
-            # Raised outside the handler, so that no traceback carries the original and its signed URL.
-            waited = time.monotonic() - began
-            if is_missing:
-                raise Missing(f"{self.name(path)} is missing ({cause})")
-            if self.is_local or not may_pass:
-                raise StorageError(f"{self.name(path)}: {cause}")
-            if waited + wait > self._retry_seconds:
-                raise StorageError(f"{self.name(path)}: gave up after {waited:.0f} s (`retry_seconds`): {cause}")
-            level = logging.WARNING if waited + wait > STALL_SECONDS else logging.DEBUG
-            log.log(level, "retrying %s in %.1f s: %s", self.name(path), wait, cause)
-            attempts.count("retries")
-            if attempts.cancelled.wait(wait):
-                raise Cancelled
-            pause = min(2 * pause, 20)
+        return self._retrier.call(partial(self.name, path), attempt, attempts)
 
     def _call(self, attempts: Attempts, method: str, *args: Any, **options: Any) -> Any:
         if self.fs.async_impl:
@@ -271,6 +231,20 @@ class Store:
             return running.result()
         finally:
             running.cancel()
+
+
+def _read_local(file: File, start: int, stop: int) -> Range:
+    """As few system calls as will do: after each, this thread must win the GIL back from the trainer."""
+    handle = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        os.lseek(handle, start, os.SEEK_SET)
+        data = os.read(handle, stop - start)
+        if file.version is None:
+            return Range(data, file.size, None)
+        status = os.fstat(handle)
+        return Range(data, status.st_size, str(status.st_mtime))
+    finally:
+        os.close(handle)
 
 
 def is_chained(url: str) -> bool:

@@ -21,6 +21,8 @@ from streampack.stream.source import Source
 from streampack.stream.state import SourceState, State
 from streampack.stream.timeline import Span, Timeline
 
+_KEPT_EPOCHS = 32
+
 
 @dataclass
 class Setup:
@@ -35,7 +37,7 @@ class Setup:
         config = self.config
         self._first_span = Span(0, config.global_batch_size or config.batch_size * self.world_size, config.seq_len)
         self.check_batch_sizes(self.timeline(State(spans=[self._first_span], settings={}, sources={})), 0)
-        self._counts: dict[str, tuple[str, list[count.LaneCount]]] = {}
+        self._counts: dict[str, list[count.LaneCount]] = {}
         self.recipe = Recipe.from_config(config)
         sources = config.sources()
         if len(sources) > 1 and naming.is_for_evaluation(config.split):
@@ -59,12 +61,14 @@ class Setup:
         return found
 
     def counted(self, lanes: Lanes) -> list[count.LaneCount]:
-        """Each source's latest count is kept at hand, since not every count can be cached on disk."""
-        name, identity = lanes.source.name, count.identity(lanes)
-        if self._counts.get(name, ("",))[0] != identity:
+        """The latest counts are kept at hand, since not every count can be cached on disk."""
+        identity = f"{lanes.source.name} {count.identity(lanes)}"
+        if identity not in self._counts:
+            if len(self._counts) >= _KEPT_EPOCHS * len(self.sources):
+                del self._counts[next(iter(self._counts))]
             with self.reader() as reader:
-                self._counts[name] = identity, count.counted(lanes, self.threads, reader)
-        return self._counts[name][1]
+                self._counts[identity] = count.counted(lanes, self.threads, reader)
+        return self._counts[identity]
 
     def timeline(self, state: State) -> Timeline:
         return Timeline(self.config, state.spans, state.step, [*state.skip_steps, *self.config.skip_steps])

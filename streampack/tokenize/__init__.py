@@ -10,10 +10,10 @@ from streampack.tokenize.spec import is_spec_source, load_spec
 __all__ = ["Tokenizer", "load_tokenizer"]
 
 
-def load_tokenizer(source: Any, framing: tuple[str | int, ...] = ()) -> Tokenizer:
+def load_tokenizer(source: Any, framing: tuple[str | int, ...] = (), retry_seconds: float = 0) -> Tokenizer:
     """`framing` lists tokens that the user chose as BOS, EOS or PAD."""
     if source == "bytes":
         return ByteTokenizer()
     if is_spec_source(source):
-        return PretrainedTokenizer(load_spec(source, framing))
+        return PretrainedTokenizer(load_spec(source, framing, retry_seconds))
     return ForeignTokenizer(source)

@@ -1,19 +1,15 @@
 """Find a tokenizer.json and its special tokens, and make a private copy in which no text can spell one."""
 
-import json
 import os
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from streampack.errors import ConfigError
 from streampack.tokenize.base import Template, usual_roles
+from streampack.tokenize.files import read_files
 
 # No pre-tokenizer leaves a space and a line break inside one word.
 _UNSPELLABLE = "\x00 \n\U0010ffff "
-_SIDE_FILES = ("config.json", "special_tokens_map.json", "tokenizer_config.json")
 _ROBERTA_TYPES = ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet")
 
 
@@ -40,71 +36,14 @@ def is_spec_source(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) or is_wrapper or library in ("tokenizers", "transformers")
 
 
-def load_spec(source: Any, framing: tuple[str | int, ...] = ()) -> Spec:
+def load_spec(source: Any, framing: tuple[str | int, ...], retry_seconds: float) -> Spec:
     try:
-        return _describe(*_read(source), framing)
+        return _describe(*read_files(source, retry_seconds), framing)
     except ConfigError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         cause = f"{type(error).__name__}: {error}"
         raise ConfigError(f"tokenizer: {source!s:.200} holds no valid tokenizer.json ({cause})") from None
-
-
-def _read(source: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    if hasattr(source, "backend_tokenizer"):
-        settings = _model_config(source.name_or_path)
-        settings.update({name: str(token) for name, token in source.special_tokens_map.items()})
-        settings["chat_template"] = source.chat_template
-        return json.loads(source.backend_tokenizer.to_str()), settings
-    if hasattr(source, "to_str"):
-        return json.loads(source.to_str()), {}
-    if not isinstance(source, str | os.PathLike):
-        raise ConfigError(
-            f"tokenizer: {type(source).__name__} cannot give its tokenizer.json. Pass a fast transformers "
-            "tokenizer, a `tokenizers.Tokenizer` that is not compiled, or a Hub name or folder."
-        )
-    path = Path(source).expanduser()
-    fetch = _from_folder(path.parent if path.is_file() else path) if path.exists() else _from_hub(str(source))
-    found = path.read_bytes() if path.is_file() else fetch("tokenizer.json")
-    if found is None:
-        raise ConfigError(
-            f"tokenizer: found no tokenizer.json for {str(source)!r}. Give a Hub name that this machine can "
-            'reach, a folder, a tokenizer.json file, a tokenizer object, or "bytes".'
-        )
-    settings = {}
-    for name in _SIDE_FILES:
-        settings.update({key: value for key, value in json.loads(fetch(name) or "{}").items() if value is not None})
-    if chat_template := fetch("chat_template.jinja"):
-        settings["chat_template"] = chat_template.decode()
-    return json.loads(found), settings
-
-
-def _model_config(name: str) -> dict[str, Any]:
-    """The config.json that transformers read when it loaded a tokenizer, if it is still on this disk."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with suppress(OSError, ValueError, TypeError):
-        path = Path(name, "config.json") if os.path.isdir(name) else try_to_load_from_cache(name, "config.json")
-        return dict(json.loads(Path(path).read_bytes()))  # type: ignore[arg-type]
-    return {}
-
-
-def _from_folder(folder: Path) -> Callable[[str], bytes | None]:
-    return lambda name: (folder / name).read_bytes() if (folder / name).is_file() else None
-
-
-def _from_hub(repo: str) -> Callable[[str], bytes | None]:
-    from huggingface_hub import errors, hf_hub_download
-
-    def fetch(name: str) -> bytes | None:
-        try:
-            return Path(hf_hub_download(repo, name)).read_bytes()
-        except (errors.EntryNotFoundError, errors.HFValidationError):
-            return None
-        except OSError as error:
-            raise ConfigError(f"tokenizer: cannot fetch {name} of {repo!r} from the Hub: {error}") from error
-
-    return fetch
 
 
 def _describe(original: dict[str, Any], settings: dict[str, Any], framing: tuple[str | int, ...]) -> Spec:
@@ -131,7 +70,11 @@ def _describe(original: dict[str, Any], settings: dict[str, Any], framing: tuple
         # Model configs often carry a stale default, such as GPT-2's 50256 over another vocabulary.
         if first in controls.values() or (first in vocabulary.values() and role not in found):
             found[role] = first
-    found.update({role: token for role, token in roles.items() if token is not None})
+    for role, token in roles.items():
+        if token is not None:
+            found[role] = token
+        elif settings.get(f"{role}_token", "") is None:  # the files say that there is none
+            found.pop(role, None)
     if settings.get("add_bos_token") and "bos" in found and not template.prefix:
         template.prefix = [found["bos"]]
     found.update({role: ids[0] for role, ids in (("bos", template.prefix), ("eos", template.suffix)) if ids})

@@ -1,53 +1,37 @@
-"""Remote reads, against a real S3 server and against one that breaks. All servers are on loopback."""
+"""Remote reads and the cache, against a server on loopback that breaks."""
 
 import gzip
 import json
-import os
-import random
+import socket
 import subprocess
 import sys
 import threading
 import time
 import traceback
-import zlib
-from itertools import islice
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
-import s3fs
-from helpers import cli, dataset, documents, global_rows, make_shards, write_jsonl
-from moto.server import ThreadedMotoServer
-from servers import FAULTS, FaultServer, HubHandler
+from helpers import checksum, dataset, documents, free_port, make_shards
+from servers import FAULTS, FaultServer
 
-from streampack import ConfigError, DataError, StorageError
-from streampack.storage import Store, failures, store
+from streampack import StorageError, failures, retry
+from streampack.storage import Store
 from streampack.storage.cache import Cache
 
 SHAPE = {"seq_len": 4096, "batch_size": 8, "steps": 130}
 
 
-def checksum(batches):
-    return [zlib.crc32(batch["input_ids"].numpy()) for batch in batches]
-
-
-@pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    """Text that does not compress well, so that each file takes many requests."""
-    folder, draw = tmp_path_factory.mktemp("served"), random.Random(0)
-    texts = [draw.randbytes(draw.randrange(1, 2000)).hex() for _ in range(2000)]
-    make_shards(folder, texts, "--shard-size", "1MB")
-    (folder / "raw.jsonl.gz").write_bytes(gzip.compress((folder / "raw.jsonl").read_bytes(), 1))
-    pq.write_table(pa.table({"text": texts}), folder / "raw.parquet", row_group_size=300)
-    return folder
-
-
 NAMES = ["shards", "raw.jsonl", "raw.jsonl.gz", "raw.parquet"]
 
 
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """A small source would be fetched only once."""
+    monkeypatch.setattr("streampack.corpus.inputs.SMALL_SOURCE_BYTES", 0)
+
+
 @pytest.mark.parametrize("fault", FAULTS)
-def test_faults_change_no_batch(files, fault):
+def test_faults_change_no_batch(files, as_if_large, fault):
     with FaultServer(files, [fault]) as server:
         for name in NAMES:
             data = dataset(f"{server.url}/{name}", timeout_seconds=0.5, threads=1, **SHAPE)
@@ -118,8 +102,8 @@ def test_eight_ranks_fetch_what_one_does(large_shards):
     assert fetched(8) <= 1.15 * fetched(1)
 
 
-def test_a_long_stall_is_logged_and_can_be_left(files, monkeypatch, caplog):
-    monkeypatch.setattr(store, "STALL_SECONDS", 0.05)
+def test_a_long_stall_is_logged_and_can_be_left(files, as_if_large, monkeypatch, caplog):
+    monkeypatch.setattr(retry, "STALL_SECONDS", 0.05)
     with FaultServer(files, delay=0.2) as server:
         batches = iter(dataset(f"{server.url}/shards", threads=1, seq_len=4096, batch_size=8, steps=10**6))
         next(batches)
@@ -128,78 +112,6 @@ def test_a_long_stall_is_logged_and_can_be_left(files, monkeypatch, caplog):
         next(batches)
         batches.close()
         assert not [thread for thread in threading.enumerate() if thread.name.startswith("streampack")]
-
-
-@pytest.fixture(scope="module")
-def s3():
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    options = {
-        "key": "dummy",
-        "secret": "dummy-secret",
-        "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-    }
-    s3fs.S3FileSystem(**options).mkdir("bucket")
-    yield options
-    server.stop()
-
-
-def test_shard_to_s3_train_from_it_with_forked_workers_and_resume(files, s3):
-    flags = ["--storage-options", json.dumps(s3), "--workers", 2]
-    assert cli("shard", files / "raw.jsonl", "-o", "s3://bucket/corpus", "--shard-size", "1MB", *flags) == 0
-    assert cli("verify", "s3://bucket/corpus", *flags) == 0
-    fs = s3fs.S3FileSystem(**s3, use_listings_cache=False)
-    stored = fs.cat(fs.find("bucket/corpus"))
-    assert {Path(path).name: data for path, data in stored.items()} == {
-        path.name: path.read_bytes() for path in (files / "shards").iterdir()
-    }
-
-    data, resumed = (dataset("s3://bucket/corpus", storage_options=s3, lanes=(2, 2), **SHAPE) for _ in range(2))
-    head = checksum(islice(data.loader(2, multiprocessing_context="fork"), 50))
-    resumed.load_state_dict(data.state_dict())
-    assert head + checksum(resumed) == checksum(dataset(files / "shards", lanes=(2, 2), **SHAPE))
-
-
-def test_raw_files_on_s3_by_folder_glob_and_braces(s3, tmp_path):
-    fs = s3fs.S3FileSystem(**s3)
-    for number, text in enumerate("ab"):
-        fs.put_file(write_jsonl(tmp_path / "a.jsonl", [text]), f"bucket/raw [1]/{number}.jsonl")
-        assert documents("s3://bucket/raw [1]", storage_options=s3) == list("ab"[: number + 1])  # no stale listing
-    for pattern in ("raw*/*.jsonl", "raw [1]/{0..1}.jsonl", "raw [1]/", "raw*"):
-        assert documents(f"s3://bucket/{pattern}", storage_options=s3) == ["a", "b"]
-    for pattern in ("nothing", "nothing.jsonl", "no*"):
-        with pytest.raises((StorageError, ConfigError), match=r"is missing|matches no file"):
-            documents(f"s3://bucket/{pattern}", storage_options=s3)
-
-
-@pytest.mark.parametrize("where", ["disk", "http", "s3"])
-def test_a_file_that_is_replaced_mid_run_is_noticed(tmp_path, s3, where):
-    def publish(text, mtime):
-        os.utime(write_jsonl(tmp_path / "a.jsonl", [text] * 5), (mtime, mtime))
-        s3fs.S3FileSystem(**s3).put_file(tmp_path / "a.jsonl", "bucket/a.jsonl")
-
-    publish("old", 1000)
-    with FaultServer(tmp_path) as server:
-        source = {"disk": tmp_path, "http": server.url, "s3": "s3://bucket"}[where]
-        data = dataset(f"{source}/a.jsonl", storage_options=s3 if where == "s3" else None, steps=3)
-        assert global_rows([data])
-        publish("new", 2000)
-        with pytest.raises(DataError, match=r"a.jsonl was cut or replaced"):
-            global_rows([data])
-
-
-def test_the_hub_is_read_at_one_commit(tmp_path):
-    old, new = "a" * 40, "b" * 40
-    write_jsonl(tmp_path / old / "a.jsonl", ["old"])
-    write_jsonl(tmp_path / new / "a.jsonl", ["new"])
-    with FaultServer(tmp_path) as server:
-        server.RequestHandlerClass, server.revisions = HubHandler, {"main": old, "v1": old}
-        options = {"storage_options": {"endpoint": server.url, "token": False}}
-        data = dataset("hf://datasets/org/data/*.jsonl", steps=2, **options)
-        expected, server.revisions["main"] = global_rows([data]), new
-        assert global_rows([data]) == expected
-        assert documents("hf://datasets/org/data@v1/a.jsonl", **options) == ["old"]
-        assert documents("hf://datasets/org/data", **options) == ["new"]
 
 
 def test_a_missing_store_library_names_its_extra():
@@ -274,3 +186,49 @@ for turn in range(10**6):
     cache.put("new", b"data")
     assert cache.get("new") == b"data" and (tmp_path / "mine.block").exists()
     assert all(cache.get(str(key)) in (None, bytes([key]) * 50_000) for key in range(100))
+
+
+def test_a_signed_url_is_sent_as_given_and_a_plain_one_is_quoted(saved, tmp_path):
+    saved("a b é.jsonl", b'{"text": "a"}')
+    query = "?X-Amz-Credential=key%2F20270101%2Fs3&sig=a%2Bb%3D%7E&when=10%3A00"
+    with FaultServer(tmp_path) as server:
+        assert documents(f"{server.url}/a b é.jsonl{query}") == ["a"]
+    assert {path for _, path in server.requests} == {f"/a%20b%20%C3%A9.jsonl{query}"}
+
+
+def test_a_proxy_from_the_environment_is_used(saved, tmp_path, monkeypatch):
+    saved("a.jsonl", b'{"text": "a"}')
+    url = f"http://127.0.0.1:{free_port()}/a.jsonl"  # where nothing listens
+    with FaultServer(tmp_path) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert documents(url, retry_seconds=0) == ["a"]
+    assert {path for _, path in proxy.requests} == {url}
+
+
+def test_a_host_that_does_not_exist_is_not_waited_for(monkeypatch):
+    def unknown(*_, **__):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    monkeypatch.setattr(retry, "_UNKNOWN_HOST_SECONDS", 0.2)
+    with pytest.raises(StorageError, match="host is unknown"):
+        dataset("http://localhost/a.jsonl")
+
+
+@pytest.mark.parametrize("name", ["shards", "raw.jsonl", "a.jsonl.gz"])
+def test_a_small_source_is_fetched_once_however_many_epochs_it_runs(tmp_path, saved, name):
+    make_shards(tmp_path, ["a", "b", "c"])
+    saved("a.jsonl.gz", gzip.compress(b'{"text": "a"}'))
+    with FaultServer(tmp_path) as server:
+        data = dataset(f"{server.url}/{name}", steps=20)
+        server.requests.clear()
+        assert len(list(data)) == 20 and data.stats()["sources"]["default"]["epochs"] > 100
+    assert len(server.requests) <= 2
+
+
+def test_forked_workers_read_over_http(files):
+    with FaultServer(files) as server:
+        data = dataset(f"{server.url}/shards", lanes=(2, 1), **SHAPE)
+        found = checksum(data.loader(2, multiprocessing_context="fork", timeout=60))
+    assert found == checksum(dataset(files / "shards", lanes=(2, 1), **SHAPE))

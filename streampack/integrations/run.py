@@ -1,0 +1,147 @@
+"""What trainers that count their own batches and epochs have in common.
+
+The dataset's position is the truth. A trainer's counters are set from it, never the other way round,
+so update n sees the stream's n-th step whatever stopped or resumed the run.
+"""
+
+from collections.abc import Callable, Iterator
+from math import ceil
+from typing import Any
+
+from streampack.batch import Batch
+from streampack.dataset import PackedDataset, StateDict
+from streampack.errors import ConfigError, StateError
+from streampack.loader import Loader
+from streampack.stream.schedule import Schedule
+from streampack.stream.state import encode
+
+
+class Batches:
+    """A loader with nothing that a framework could take apart, or restore from rank 0."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield from self._loader
+
+
+def require_position(dataset: PackedDataset, rank: int, world_size: int) -> None:
+    """`rank` and `world_size` are the framework's, among the copies of the model."""
+    setup = dataset.current_schedule().setup
+    if (setup.rank, setup.world_size) != (rank, world_size):
+        raise ConfigError(
+            f"the dataset was made as rank {setup.rank} of {setup.world_size}, and the trainer's data-parallel rank "
+            f"is {rank} of {world_size}, so ranks would get the wrong batches. Make it with the data-parallel "
+            f"position, which in this process is rank={rank}, world_size={world_size}."
+        )
+
+
+class Run:
+    """A dataset under a trainer. `accumulation` is the one that the user gave the trainer."""
+
+    def __init__(self, dataset: PackedDataset, accumulation: int) -> None:
+        self.dataset = dataset
+        self._asked_accumulation = accumulation
+        self._beginning = dataset.current_schedule().start
+        self._update: tuple[int, StateDict] | None = None  # the one under way: its number, and the state before it
+        if any(phase.global_batch_size for phase in self._config.phases):
+            raise ConfigError("this trainer's accumulation is fixed, so no phase may change `global_batch_size`")
+        self.begin()
+
+    @property
+    def _config(self) -> Any:
+        return self.dataset.current_schedule().setup.config
+
+    @property
+    def _rows_per_batch(self) -> int:
+        return self.dataset.global_batch_size // self.dataset.batches_per_step
+
+    def is_trained_on_once(self, asks_for_epochs: bool) -> bool:
+        """Whether the dataset's own settings say how long the run is."""
+        epochs = self._config.epochs
+        return epochs is None or (epochs > 1 and not asks_for_epochs)
+
+    def begin(self) -> None:
+        """From where the dataset stood when the trainer got it."""
+        dataset, asked = self.dataset, self._asked_accumulation
+        if dataset.current_schedule().start is not self._beginning:
+            dataset.load_state_dict(encode(self._beginning))
+        if asked > 1 and asked % dataset.batches_per_step:
+            raise ConfigError(
+                f"the trainer accumulates {asked} batches, and a global batch is {dataset.batches_per_step} on "
+                "each rank. Leave the trainer's accumulation out: `global_batch_size` sets it."
+            )
+        self.accumulation = max(asked, dataset.batches_per_step)
+        self._update = None
+
+    def load(self, saved: dict[str, Any]) -> None:
+        """What `save` gave. Updates keep their size."""
+        self.dataset.load_state_dict(saved["data"])
+        if saved["rows_per_update"] % self.dataset.global_batch_size:
+            raise StateError(f"this trainer must resume with its {saved['rows_per_update']} rows in each update")
+        self.accumulation = int(saved["rows_per_update"]) // self._rows_per_batch
+        self._update = None
+
+    def start_update(self, num_updates: int) -> None:
+        """Call it before the batches of each update are drawn."""
+        self._update = num_updates, self.dataset.state_dict()
+
+    def own_state(self, num_updates: int) -> StateDict:
+        """After that many updates. The batches of an unfinished one come again, for its gradients are not saved."""
+        if self._update is not None and self._update[0] == num_updates:
+            return self._update[1]
+        return self.dataset.state_dict()
+
+    def save(self, num_updates: int) -> dict[str, Any]:
+        """Every rank must call it."""
+        data = self.dataset.gathered(self.own_state(num_updates))
+        return {"data": data, "rows_per_update": self.accumulation * self._rows_per_batch}
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch != self.dataset.epoch:
+            self.dataset.set_epoch(epoch)
+            self._update = None
+
+    @property
+    def batches_done(self) -> int:
+        """Of the current pass, in whole updates."""
+        schedule = self.dataset.current_schedule()
+        done = schedule.num_batches(from_beginning=True) - schedule.num_batches()
+        return done - done % self.accumulation
+
+    @property
+    def batches_in_pass(self) -> int:
+        return self.batches_done + len(self.dataset)
+
+    def updates_in(self, epoch: int) -> int:
+        """Passes differ by a step or so, since their rows are packed differently."""
+        schedule = self.dataset.current_schedule()
+        if epoch == self.dataset.epoch:
+            num_batches = self.batches_in_pass
+        else:
+            num_batches = Schedule(schedule.setup, schedule.setup.beginning(epoch, schedule.start)).num_batches()
+        return ceil(num_batches / self.accumulation)
+
+
+class TrainingBatches(Batches):
+    """Its length is a whole pass, even after a load. `count_updates` asks the trainer how many it has made."""
+
+    def __init__(self, loader: Loader, run: Run, count_updates: Callable[[], int]) -> None:
+        super().__init__(loader)
+        self._run = run
+        self._count_updates = count_updates
+
+    def __len__(self) -> int:
+        return self._run.batches_in_pass
+
+    def __iter__(self) -> Iterator[Batch]:
+        batches = iter(self._loader)
+        for number in range(len(self._loader)):
+            if number % self._run.accumulation == 0:
+                self._run.start_update(self._count_updates())
+            yield next(batches)
+        next(batches, None)  # which stops its threads
