@@ -221,6 +221,6 @@ def test_s3_makes_one_request_a_range_and_48_at_once(saved, tmp_path):
         file = Store("s3://bucket", options_for("s3", server.url), 60, 0).stat("bucket/a.bin")
         server.requests.clear()
         server.together = threading.Barrier(48)
-        coming = [reader.ahead(file, lambda at=at: reader.read(file, at, at + 1)) for at in range(96)]
+        coming = [reader.read_ahead(file, at, at + 1) for at in range(96)]
         assert b"".join(wait() for wait in coming) == bytes(range(96))
     assert len(server.requests) == 96

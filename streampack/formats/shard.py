@@ -31,7 +31,12 @@ class Shard(Format):
         return self._folder, self.entry.name
 
     def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
-        return self._read(part, reader.ahead(self.file, lambda: self._fetch(part, reader)), wanted)
+        table = reader.remembered(self)
+        if table is None:
+            return self._read(part, reader.ahead(self.file, lambda: self._fetch(part, reader)), wanted)
+        start, stop = table.span(part)
+        frame = reader.read_ahead(self.file, start, stop, self.entry.sha256)
+        return self._read(part, lambda: (table, frame()), wanted)
 
     def seek_table(self, data: bytes) -> SeekTable:
         return SeekTable(data, self.entry.table_crc32, self.name, self.entry.name.endswith(".zst"))

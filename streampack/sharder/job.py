@@ -25,6 +25,7 @@ from streampack.formats import Format
 from streampack.sharder.executors import Run, Tasks, in_process, runner
 from streampack.sharder.samples import to_sample
 from streampack.sharder.tasks import SECTIONS, Extent, Spill, Workspace, even_cuts
+from streampack.shards.blocks import block_bytes
 from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, Manifest, decode_manifest
 from streampack.storage import Reader, Store
 
@@ -182,7 +183,9 @@ def _write(space: Workspace, spills: list[Spill], shard_bytes: int | None, run: 
             sizes = np.sum([spill.sample_bytes for spill in group], axis=0)
             for first, stop in pairwise(even_cuts(sizes, ceil(sizes.sum() / shard_bytes))):
                 plans.append((sizes[first:stop].sum(), partial(_extents, group, first, stop)))
-    tasks = (partial(space.write_shard, number, extents()) for number, (_, extents) in enumerate(plans))
+    tasks = (
+        partial(space.write_shard, number, extents(), block_bytes(total)) for number, (_, extents) in enumerate(plans)
+    )
     return list(_with_progress(run, tasks, [size for size, _ in plans], "writing"))
 
 

@@ -130,7 +130,9 @@ class Workspace:
         samples, keys, decompressor = list[bytes](), [b""], zstandard.ZstdDecompressor()
         with Reader() as reader:
             files = [File(self.store, self.path(extent.name), extent.file_bytes, None) for extent in extents]
-            coming = [reader.ahead(f, partial(reader.read, f, *e[2:])) for f, e in zip(files, extents, strict=True)]
+            coming = [
+                reader.read_ahead(file, extent.start, extent.stop) for file, extent in zip(files, extents, strict=True)
+            ]
             for file in files:
                 data = memoryview(coming.pop(0)())
                 while data:
@@ -144,15 +146,15 @@ class Workspace:
                     data = data[stop:]
         return samples, np.frombuffer(b"".join(keys), np.uint64)
 
-    def write_shard(self, number: int, extents: list[Extent]) -> ShardEntry:
-        return self.once(f"shard-{number}", ShardEntry, partial(self._write_shard, number, extents))
+    def write_shard(self, number: int, extents: list[Extent], block_bytes: int) -> ShardEntry:
+        return self.once(f"shard-{number}", ShardEntry, partial(self._write_shard, number, extents, block_bytes))
 
-    def _write_shard(self, number: int, extents: list[Extent]) -> ShardEntry:
+    def _write_shard(self, number: int, extents: list[Extent], block_bytes: int) -> ShardEntry:
         samples, keys = self._load(extents)
         samples = [samples[index] for index in np.argsort(keys, kind="stable").tolist()]
         # Blocks are even in text, which is what lanes must share fairly; a sample with none counts its fields.
         sizes = np.array([int.from_bytes(sample[:4], "little") or len(sample) - 4 for sample in samples])
-        edges = even_cuts(sizes, max(1, round(sizes.sum() / blocks.BLOCK_BYTES)))
+        edges = even_cuts(sizes, max(1, round(sizes.sum() / block_bytes)))
 
         def packed() -> Iterator[bytes]:
             for start, stop in pairwise(edges):

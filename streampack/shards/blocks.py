@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 BLOCK_BYTES = 256 << 10
+_LARGE_CORPUS_BYTES = 80 << 20  # enough for eight lanes to have their fair share of larger blocks
 END_OF_ARCHIVE = bytes(1024)
 
 # UTF-8 never holds this byte. In a header's unused tail it lets a reader find all headers at once.
@@ -15,6 +16,11 @@ _MODE_AND_OWNER = b"0000644\x000000000\x000000000\x00"
 _MTIME = b"\x0000000000000\x00"
 _TAIL = (b"0" + bytes(100) + b"ustar\x0000").ljust(_MARK_AT - 156, b"\0") + bytes([_MARK]) + bytes(11)
 _FIXED_SUM = sum(_MODE_AND_OWNER + _MTIME + b" " * 8 + _TAIL)
+
+
+def block_bytes(corpus_bytes: int) -> int:
+    """Small blocks give a small corpus more lanes, and larger ones cost a large corpus fewer requests."""
+    return 2 * BLOCK_BYTES if corpus_bytes >= _LARGE_CORPUS_BYTES else BLOCK_BYTES
 
 
 def _header(name: bytes, size: int) -> bytes:

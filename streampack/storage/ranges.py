@@ -5,11 +5,14 @@ honoured, how the bytes are encoded, and which version of the file they are from
 """
 
 from collections.abc import Callable, Coroutine, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 from urllib.parse import quote
+from urllib.request import getproxies
 
 CONCURRENT_REQUESTS = 48
 _MOST_SKIPPED_BYTES = 64 << 20
+_BUFFER_BYTES = 1 << 20  # so that a range arrives without a pause
 _URL_CHARACTERS = "%/:?#[]@!$&'()*+,;="
 
 
@@ -34,13 +37,19 @@ def _span(content_range: str | None, content_length: int | None) -> tuple[int, i
     return 0, content_length
 
 
-async def _get(session: Any, url: str, start: int, stop: int, options: Mapping[str, Any]) -> tuple[Range, Any]:
-    """The range without its version, and the reply's headers."""
+@lru_cache(1024)
+def _as_given(url: str) -> Any:
+    """A signature covers the exact spelling, which aiohttp would change."""
     from yarl import URL
 
-    as_given = URL(quote(url, _URL_CHARACTERS), encoded=True)  # a signature covers the exact spelling
+    return URL(quote(url, _URL_CHARACTERS), encoded=True)
+
+
+async def _get(session: Any, url: str, start: int, stop: int, options: Mapping[str, Any]) -> tuple[Range, Any]:
+    """The range without its version, and the reply's headers."""
     headers = {"Accept-Encoding": "identity", **options.get("headers", {}), "Range": f"bytes={start}-{stop - 1}"}
-    async with session.get(as_given, **{**options, "headers": headers, "auto_decompress": False}) as response:
+    options = {**options, "headers": headers, "auto_decompress": False, "read_bufsize": _BUFFER_BYTES}
+    async with session.get(_as_given(url), **options) as response:
         replied = response.headers
         if response.status == 416:  # the file ends before the range starts
             return Range(b"", int(replied.get("Content-Range", "/0").rpartition("/")[2]), None), replied
@@ -99,13 +108,18 @@ async def from_azure(fs: Any, path: str, start: int, stop: int) -> Range:
 class Client(NamedTuple):
     extra: str  # of streampack, which installs it
     read: Callable[[Any, str, int, int], Coroutine[Any, Any, Range]]
-    defaults: Mapping[str, Mapping[str, Any]]  # for `storage_options`
+    defaults: Callable[[], Mapping[str, Mapping[str, Any]]]  # for `storage_options`
 
 
-_HTTP = Client("http", from_http, {"client_kwargs": {"trust_env": True, "requote_redirect_url": False}})
-_S3 = Client("s3", from_s3, {"config_kwargs": {"max_pool_connections": CONCURRENT_REQUESTS}})
-_GCS = Client("gcs", from_gcs, {"session_kwargs": {"trust_env": True}})
-_AZURE = Client("azure", from_azure, {})
+def _proxies() -> dict[str, bool]:
+    """With `trust_env`, aiohttp reads the environment for each request, which doubles the request's cost."""
+    return {"trust_env": bool(getproxies().keys() - {"no"})}
+
+
+_HTTP = Client("http", from_http, lambda: {"client_kwargs": {**_proxies(), "requote_redirect_url": False}})
+_S3 = Client("s3", from_s3, lambda: {"config_kwargs": {"max_pool_connections": CONCURRENT_REQUESTS}})
+_GCS = Client("gcs", from_gcs, lambda: {"session_kwargs": _proxies()})
+_AZURE = Client("azure", from_azure, dict)
 CLIENTS = {
     **dict.fromkeys(("http", "https"), _HTTP),
     **dict.fromkeys(("s3", "s3a"), _S3),

@@ -1,22 +1,19 @@
-"""The reads of one iteration. Remote ones run ahead in a thread pool, and through the cache."""
+"""The reads of one iteration. Remote ones run ahead of need, and through the cache."""
 
-import logging
 import threading
-import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, Self, TypeVar
 
-from streampack import retry
 from streampack.errors import Cancelled
 from streampack.retry import Attempts
 from streampack.storage.cache import Cache
 from streampack.storage.ranges import CONCURRENT_REQUESTS
 from streampack.storage.store import File
 
-log = logging.getLogger("streampack")
 T = TypeVar("T")
 
 _AHEAD_BYTES = 128 << 20  # shared by all the files that are read from start to end
@@ -30,13 +27,13 @@ class _Once:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._made: list[Any] = []
+        self.made: list[Any] = []
 
     def get(self, make: Callable[[], T]) -> T:
         with self._lock:
-            if not self._made:
-                self._made.append(make())
-        return self._made[0]
+            if not self.made:
+                self.made.append(make())
+        return self.made[0]
 
 
 class Reader(Attempts):
@@ -47,6 +44,7 @@ class Reader(Attempts):
         self._remembered: OrderedDict[Hashable, _Once] = OrderedDict()
         self._kept: dict[Hashable, _Once] = {}
         self._kept_bytes = 0
+        self._sent: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self.num_streams = 0
         _live.add(self)
 
@@ -55,6 +53,8 @@ class Reader(Attempts):
 
     def __exit__(self, *_: object) -> None:
         self.cancelled.set()
+        for sent in list(self._sent):
+            sent.cancel()
         self._pool.shutdown(cancel_futures=True)
 
     def check(self) -> None:
@@ -92,19 +92,31 @@ class Reader(Attempts):
             cache.put(key, data)
         return data
 
-    def ahead(self, file: File, fetch: Callable[[], T]) -> Callable[[], T]:
-        """Start `fetch` now if the file is remote. Calling the result waits for it."""
-        if file.store.is_local or file.store.is_archive:  # an archive's member is best read in order
-            return fetch
-        running = self._pool.submit(fetch)
+    def read_ahead(self, file: File, start: int, stop: int, identity: str = "") -> Callable[[], bytes]:
+        """Start the read now if the file is remote. Calling the result waits for it."""
+        is_kept = self._cache is not None or file.store.is_small
+        sent = None if is_kept else file.store.request(file, start, stop)
+        if sent is None:
+            return self.ahead(file, partial(self.read, file, start, stop, identity))
+        self._sent.add(sent)
 
-        def result() -> T:
-            began = time.monotonic()
-            while not wait([running], retry.STALL_SECONDS).done:
-                log.warning("waiting %.0f s for %s", time.monotonic() - began, file.name)
-            return running.result()
+        def result() -> bytes:
+            data = file.store.read(file, start, stop, self, sent)
+            self.count("bytes_read", len(data))
+            return data
 
         return result
+
+    def ahead(self, file: File, fetch: Callable[[], T]) -> Callable[[], T]:
+        """The same for any work on a file, at the price of a thread."""
+        if file.store.is_local or file.store.is_archive:  # an archive's member is best read in order
+            return fetch
+        return self._pool.submit(fetch).result
+
+    def remembered(self, key: Hashable) -> Any:
+        """What `remember` has made, or None."""
+        once = self._remembered.get(key)
+        return once.made[0] if once and once.made else None
 
     def map(self, work: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
         """Long work that uses this reader, in threads that an error or Ctrl-C stops promptly."""

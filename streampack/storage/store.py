@@ -1,10 +1,12 @@
 """One fsspec location: calls to it are retried, can be cancelled, and fail with their true cause."""
 
 import asyncio
+import logging
 import os
 import re
-from collections.abc import Callable, Coroutine, Hashable
-from concurrent import futures
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -12,19 +14,22 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from streampack import failures
+from streampack import failures, retry
 from streampack.errors import Cancelled, ConfigError, DataError, Missing
 from streampack.failures import redact
 from streampack.retry import Attempts, Retrier
 from streampack.storage.archive import OpenMembers
-from streampack.storage.ranges import CLIENTS, Range, from_http
+from streampack.storage.ranges import CLIENTS, CONCURRENT_REQUESTS, Range, from_http
 
+log = logging.getLogger("streampack")
 T = TypeVar("T")
 
 LFS_POINTER_SIZES = range(120, 160)
 _VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "CRC", "mtime", "LastModified", "created")
+_CANCEL_SECONDS = 0.25  # how soon a wait notices that it is no longer wanted
 _ARCHIVES = ("zip", "tar")
 _GZIP_ENDINGS = (".gz", ".gzip", ".tgz")
+_turns: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}  # each process has its own loop
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ class Store:
             return self._options
         # Listings would go stale, except on the Hub, where every path is pinned to a commit.
         options = {"use_listings_cache": self.is_hub, **self._options}
-        for name, defaults in self._client.defaults.items() if self._client else ():
+        for name, defaults in self._client.defaults().items() if self._client else ():
             options[name] = {**defaults, **(options.get(name) or {})}
         return options
 
@@ -135,7 +140,8 @@ class Store:
         """The file at `path`, or None for a folder."""
         attempts = Attempts()
         if self.is_http:  # a GET, because a signed URL is not valid for HEAD
-            found = self.retry(path, lambda: self._await(from_http(self.fs, path, 0, 1), attempts), attempts)
+            first_byte = partial(from_http, self.fs, path, 0, 1)
+            found = self.retry(path, lambda: self._await(self._submit(first_byte), path, attempts), attempts)
             file = File(self, path, found.file_size, found.version)
             self._refuse_encoding(file, found.encoding)
             return file
@@ -149,9 +155,17 @@ class Store:
         encoding = info.get("contentEncoding") or (info.get("content_settings") or {}).get("content_encoding")
         return File(self, path, info["size"], _version(info), encoding or "")
 
-    def read(self, file: File, start: int, stop: int, attempts: Attempts) -> bytes:
+    def request(self, file: File, start: int, stop: int) -> "Future[Range] | None":
+        """Send the first try of a read, if that takes no thread. `read` takes up the reply."""
+        if self._client is None or file.encoding or start >= stop:
+            return None
+        return self._submit(partial(self._client.read, self.fs, file.path, start, stop))
+
+    def read(self, file: File, start: int, stop: int, attempts: Attempts, sent: "Future[Range] | None" = None) -> bytes:
         def attempt() -> bytes:
-            found = self._read_once(file, start, stop, attempts)
+            nonlocal sent
+            first, sent = sent, None
+            found = self._read_once(file, start, stop, attempts, first)
             self._refuse_encoding(file, found.encoding)
             is_whole = len(found.data) == stop - start
             if found.version is None and (file.version is not None or not is_whole):
@@ -180,7 +194,7 @@ class Store:
             raise Missing(f"{self.name(path)} is a folder")
         return self.read(file, 0, file.size, Attempts())
 
-    def _read_once(self, file: File, start: int, stop: int, attempts: Attempts) -> Range:
+    def _read_once(self, file: File, start: int, stop: int, attempts: Attempts, sent: "Future[Range] | None") -> Range:
         if self.is_local:
             return _read_local(file, start, stop)
         if self.is_archive:
@@ -188,7 +202,8 @@ class Store:
             return Range(members.read(file.path, start, stop), file.size, file.version)
         try:
             if self._client:
-                return self._await(self._client.read(self.fs, file.path, start, stop), attempts)
+                sent = sent or self._submit(partial(self._client.read, self.fs, file.path, start, stop))
+                return self._await(sent, file.path, attempts)
             # The Hub's client has no ranged call but a file's, which would read megabytes ahead.
             options = {"cache_type": "none"} if self.is_hub else {}
             data = self._call(attempts, "cat_file", file.path, start=start, end=stop, **options)
@@ -217,17 +232,32 @@ class Store:
     def retry(self, path: str, attempt: Callable[[], T], attempts: Attempts | None = None) -> T:
         return self._retrier.call(partial(self.name, path), attempt, attempts)
 
-    def _call(self, attempts: Attempts, method: str, *args: Any, **options: Any) -> Any:
-        if self.fs.async_impl:
-            return self._await(getattr(self.fs, f"_{method}")(*args, **options), attempts)
-        return getattr(self.fs, method)(*args, **options)
+    def _call(self, attempts: Attempts, method: str, path: str, **options: Any) -> Any:
+        if not self.fs.async_impl:
+            return getattr(self.fs, method)(path, **options)
+        return self._await(self._submit(partial(getattr(self.fs, f"_{method}"), path, **options)), path, attempts)
 
-    def _await(self, call: Coroutine[Any, Any, T], attempts: Attempts) -> T:
-        running = asyncio.run_coroutine_threadsafe(asyncio.wait_for(call, self._timeout_seconds), self.fs.loop)
+    def _submit(self, call: Callable[[], Awaitable[T]]) -> "Future[T]":
+        loop = self.fs.loop
+        if loop not in _turns:
+            _turns[loop] = asyncio.Semaphore(CONCURRENT_REQUESTS)
+
+        async def in_turn() -> T:
+            async with _turns[loop], asyncio.timeout(self._timeout_seconds):
+                return await call()
+
+        return asyncio.run_coroutine_threadsafe(in_turn(), loop)
+
+    def _await(self, running: "Future[T]", path: str, attempts: Attempts) -> T:
+        began = warned = time.monotonic()
         try:
-            while not futures.wait([running], 0.1).done:
+            while not running.done():
                 if attempts.cancelled.is_set():
                     raise Cancelled
+                if time.monotonic() - warned > retry.STALL_SECONDS:
+                    warned = time.monotonic()
+                    log.warning("waiting %.0f s for %s", warned - began, self.name(path))
+                wait([running], min(_CANCEL_SECONDS, retry.STALL_SECONDS))
             return running.result()
         finally:
             running.cancel()

@@ -4,7 +4,6 @@ import io
 import weakref
 from collections import deque
 from collections.abc import Callable
-from functools import partial
 
 from streampack.storage.reader import Reader
 from streampack.storage.store import File
@@ -36,8 +35,7 @@ class ByteStream(io.RawIOBase):
             start = self._asked
             size = _FIRST_BYTES if start - self._start < _STEADY_BYTES else _STEADY_BYTES
             self._asked = self._stop if self._stop - start <= 2 * size else start + size
-            fetch = partial(self._reader.read, self._file, start, self._asked)
-            self._coming.append((start, self._reader.ahead(self._file, fetch)))
+            self._coming.append((start, self._reader.read_ahead(self._file, start, self._asked)))
 
     def _hold(self, wanted_bytes: int) -> None:
         if 0 <= self._position - self._held_at < len(self._held):
@@ -53,8 +51,8 @@ class ByteStream(io.RawIOBase):
         # A line that runs on past `stop` is followed in doubling steps.
         overrun = self._position - self._stop if self._stop else 0
         size = max(wanted_bytes, _OVERRUN_BYTES, min(overrun, _STEADY_BYTES))
-        fetch = partial(self._reader.read, self._file, self._position, min(self._file.size, self._position + size))
-        self._held_at, self._held = self._position, self._reader.ahead(self._file, fetch)()
+        self._held = self._reader.read(self._file, self._position, min(self._file.size, self._position + size))
+        self._held_at = self._position
 
     def read(self, size: int | None = -1) -> bytes:
         stop = self._file.size if size is None or size < 0 else min(self._file.size, self._position + size)
