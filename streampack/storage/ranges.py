@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 from urllib.request import getproxies
 
+Defaults = Mapping[str, Mapping[str, Any]]  # for `storage_options`
+
 CONCURRENT_REQUESTS = 48
 _MOST_SKIPPED_BYTES = 64 << 20
 _BUFFER_BYTES = 1 << 20  # so that a range arrives without a pause
@@ -108,7 +110,7 @@ async def from_azure(fs: Any, path: str, start: int, stop: int) -> Range:
 class Client(NamedTuple):
     extra: str  # of streampack, which installs it
     read: Callable[[Any, str, int, int], Coroutine[Any, Any, Range]]
-    defaults: Callable[[], Mapping[str, Mapping[str, Any]]]  # for `storage_options`
+    defaults: Callable[[], Defaults]
 
 
 def _proxies() -> dict[str, bool]:
@@ -116,9 +118,21 @@ def _proxies() -> dict[str, bool]:
     return {"trust_env": bool(getproxies().keys() - {"no"})}
 
 
-_HTTP = Client("http", from_http, lambda: {"client_kwargs": {**_proxies(), "requote_redirect_url": False}})
-_S3 = Client("s3", from_s3, lambda: {"config_kwargs": {"max_pool_connections": CONCURRENT_REQUESTS}})
-_GCS = Client("gcs", from_gcs, lambda: {"session_kwargs": _proxies()})
+def _http_defaults() -> Defaults:
+    return {"client_kwargs": {**_proxies(), "requote_redirect_url": False}}
+
+
+def _s3_defaults() -> Defaults:
+    return {"config_kwargs": {"max_pool_connections": CONCURRENT_REQUESTS}}
+
+
+def _gcs_defaults() -> Defaults:
+    return {"session_kwargs": _proxies()}
+
+
+_HTTP = Client("http", from_http, _http_defaults)
+_S3 = Client("s3", from_s3, _s3_defaults)
+_GCS = Client("gcs", from_gcs, _gcs_defaults)
 _AZURE = Client("azure", from_azure, dict)
 CLIENTS = {
     **dict.fromkeys(("http", "https"), _HTTP),
