@@ -1,20 +1,17 @@
 """A batch: a dict of exactly what a model takes. All else is an attribute, computed when asked for."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from itertools import count
 from typing import Any, Self
 
 import numpy as np
 import torch
 
+from streampack.core.tokens import PADDING
+from streampack.delivery.deliver import Delivery
 from streampack.errors import StateError
-from streampack.objectives import Causal, Objective, base
-from streampack.objectives.base import RowKeys
-from streampack.recipe import Recipe
-from streampack.stream.deliver import Delivery
+from streampack.objectives import Objective, base
 from streampack.tokenize import Tokenizer
-from streampack.tokens import PADDING
 
 
 @dataclass(slots=True)
@@ -25,14 +22,18 @@ class Details:
     rows: np.ndarray  # with their flags
     labels: np.ndarray
     objective: Objective
-    source_names: list[str | None]
+    source_names: list[str | None]  # the last is that of an empty row
     sources: np.ndarray
-    # The last two stay in their process. The tokenizer leaves the number of target bytes behind.
-    tokenizer: Tokenizer | int
-    origin: tuple[Delivery, int] | None  # and how many of its rows had been given by then
+    # These stay in their process.
+    tokenizer: Tokenizer | None
+    delivery: Delivery | None
+    rows_given: int = 0  # of the delivery, once this batch is
+    target_bytes: int | None = None  # what the tokenizer leaves behind
 
 
 class Batch(dict[str, Any]):
+    """A dict to pass as `model(**batch)`. Its keys depend on the objective; docs/packing.md lists them."""
+
     _details: Details | None = None
 
     def to(self, device: torch.device | str | int, non_blocking: bool = True) -> Self:
@@ -68,86 +69,79 @@ class Batch(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As narrow arrays in the message itself: a worker sends them far sooner than a shared file each."""
-        values, details = dict(self), self._details
         narrowed = {key: _narrowed(value.numpy()) for key, value in self.items() if _is_cpu_integers(value)}
-        values.update(narrowed)
+        dtypes = {key: self[key].numpy().dtype for key in narrowed}
+        details = self._details
         if details:
             labels = _narrowed(details.labels) if details.labels.dtype == np.int64 else details.labels
-            labels = next((found for found in narrowed.values() if np.array_equal(found, labels)), labels)
-            details = replace(details, labels=labels, origin=None, tokenizer=self.target_bytes)
-        return _rebuilt, (values, {key: self[key].numpy().dtype for key in narrowed}, details)
-
-    @property
-    def details(self) -> Details:
-        if self._details is None:
-            raise AttributeError("this batch was rebuilt from its keys, and knows nothing else")
-        return self._details
-
-    @property
-    def origin(self) -> tuple[Delivery, int]:
-        if self._details is None or self._details.origin is None:
-            raise StateError(
-                "this batch does not know its place in the stream: it was rebuilt from its keys, or came "
-                "through a plain DataLoader's workers. Use `dataset.loader()`, and keep the batch that it gave."
-            )
-        return self._details.origin
+            labels = next((same for same in narrowed.values() if np.array_equal(same, labels)), labels)  # sent once
+            details = replace(details, labels=labels, delivery=None, tokenizer=None, target_bytes=self.target_bytes)
+        return _rebuilt, ({**self, **narrowed}, dtypes, details)
 
     @property
     def step(self) -> int:
-        return self.details.step
+        """The global step, from 0."""
+        return details_of(self).step
 
     @property
     def num_targets(self) -> int:
         """How many labels count towards the loss."""
         if self._details is None:
-            return int((base.inputs_and_labels(self)[1] != -100).sum())
+            _, labels = base.inputs_and_labels(self)
+            return int((labels != Objective().ignore_index).sum())
         return int(np.count_nonzero(self._details.labels != self._details.objective.ignore_index))
 
     @property
     def target_bytes(self) -> int:
         """The UTF-8 bytes that the targets stand for, to turn a loss into bits per byte."""
-        tokenizer, labels = self.details.tokenizer, self.details.labels
-        if isinstance(tokenizer, int):
-            return tokenizer
-        targets = labels[labels != self.details.objective.ignore_index]
-        return int(tokenizer.piece_bytes[targets].sum()) if labels.ndim == 2 else 0
+        details = details_of(self)
+        if details.tokenizer is None:
+            return details.target_bytes or 0
+        if details.labels.ndim < 2:  # a class has no bytes
+            return 0
+        targets = details.labels[details.labels != details.objective.ignore_index]
+        return int(details.tokenizer.piece_bytes[targets].sum())
 
     @property
     def sources(self) -> list[str | None]:
         """Each row's source; None for an empty row."""
-        return [self.details.source_names[number] for number in self.details.sources.tolist()]
+        details = details_of(self)
+        return [details.source_names[number] for number in details.sources.tolist()]
 
     @property
     def padding_mask(self) -> torch.Tensor:
         """True at padding."""
-        return self._beside(self.details.rows & PADDING != 0)
+        return self._beside(details_of(self).rows & PADDING != 0)
 
     @property
     def original_ids(self) -> torch.Tensor:
         """The ids before masking, which ELECTRA's discriminator needs."""
-        return self._beside(base.ids_of(self.details.rows))
+        return self._beside(base.ids_of(details_of(self).rows))
 
     @property
     def segment_ids(self) -> torch.Tensor:
         """Each token's segment, from 0 in each row."""
-        return self._beside(base.segment_numbers(self.details.rows))
+        return self._beside(base.segment_numbers(details_of(self).rows))
 
     def _beside(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(base.inputs_and_labels(self)[0].device)
+        ids, _ = base.inputs_and_labels(self)
+        return torch.from_numpy(array).to(ids.device)
 
     def additive_mask(self, dtype: torch.dtype = torch.float32, reach: int | None = None) -> torch.Tensor:
         """[rows, 1, query, key]: 0 where a token may attend, at most `reach` away, else the lowest value."""
         segments = self.segment_ids
         may_attend = segments[:, None, :, None] == segments[:, None, None, :]
-        may_attend = may_attend.tril() if isinstance(self.details.objective, Causal) else may_attend
-        may_attend = may_attend if reach is None else may_attend.tril(reach).triu(-reach)
+        if details_of(self).objective.is_causal:
+            may_attend = may_attend.tril()
+        if reach is not None:
+            may_attend = may_attend.tril(reach).triu(-reach)
         return segments.new_zeros((), dtype=dtype).where(may_attend, torch.finfo(dtype).min)
 
     def block_mask(self) -> Any:
         """The same, for FlexAttention."""
         from torch.nn.attention.flex_attention import create_block_mask
 
-        segments, is_causal = self.segment_ids, isinstance(self.details.objective, Causal)
+        segments, is_causal = self.segment_ids, details_of(self).objective.is_causal
 
         def may_attend(row: Any, head: Any, query: Any, key: Any) -> Any:
             is_same = segments[row, query] == segments[row, key]
@@ -157,48 +151,38 @@ class Batch(dict[str, Any]):
         return create_block_mask(may_attend, rows, None, width, width, device=str(segments.device))
 
 
+def details_of(batch: Batch) -> Details:
+    if batch._details is None:
+        raise AttributeError("this batch was rebuilt from its keys, and knows nothing else")
+    return batch._details
+
+
+def delivery_of(batch: Batch) -> Delivery:
+    if batch._details is None or batch._details.delivery is None:
+        raise StateError(
+            "this batch does not know its place in the stream: it was rebuilt from its keys, or came "
+            "through a plain DataLoader's workers. Use `dataset.loader()`, and keep the batch that it gave."
+        )
+    return batch._details.delivery
+
+
+def with_details(values: Mapping[str, Any], details: Details | None) -> Batch:
+    batch = Batch(values)
+    batch._details = details
+    return batch
+
+
 def _is_cpu_integers(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype in (torch.int64, torch.int32)
 
 
 def _narrowed(array: np.ndarray) -> np.ndarray:
     low, high = array.min(initial=0), array.max(initial=0)
-    return array.astype(np.uint16 if low >= 0 and high < 2**16 else np.int32 if max(-low, high) < 2**31 else np.int64)
+    if low >= 0 and high < 2**16:
+        return array.astype(np.uint16)
+    return array.astype(np.int32) if max(-low, high) < 2**31 else array
 
 
 def _rebuilt(values: dict[str, Any], dtypes: dict[str, np.dtype], details: Details | None) -> Batch:
-    batch = Batch({k: torch.from_numpy(v.astype(dtypes[k])) if k in dtypes else v for k, v in values.items()})
-    batch._details = details
-    return batch
-
-
-def delivered_batches(delivery: Delivery) -> Iterator[Batch]:
-    setup, size = delivery.schedule.setup, delivery.schedule.setup.config.batch_size
-    names = [*(source.name for source in setup.sources), None]
-    steps = delivery.steps[::size].tolist()
-    return build_batches(setup.recipe, delivery.rows, delivery.row_keys, steps, names, delivery.sources, delivery)
-
-
-def build_batches(
-    recipe: Recipe,
-    rows: np.ndarray,
-    row_keys: RowKeys,
-    steps: list[int],
-    names: list[str | None],
-    sources: np.ndarray,
-    delivery: Delivery | None = None,
-) -> Iterator[Batch]:
-    """One batch for each of `steps`. `sources` numbers each row's among `names`."""
-    objective, tokenizer, size = recipe.objective, recipe.tokenizer, len(rows) // len(steps)
-    windows = objective.mask_windows(recipe.frame, tokenizer)
-    for stop, step, arrays in zip(
-        count(size, size), steps, objective.batches(rows, size, recipe.frame, tokenizer, row_keys)
-    ):
-        batch = Batch({k: torch.from_numpy(v) if type(v) is np.ndarray else v for k, v in arrays.items()})
-        ids, labels = base.inputs_and_labels(arrays)
-        own, origin = rows[stop - size : stop, : ids.shape[1]], (delivery, stop) if delivery else None
-        batch._details = Details(step, own, labels, objective, names, sources[stop - size : stop], tokenizer, origin)
-        if windows is not None:
-            masks = {layers: batch.additive_mask(reach=reach) for layers, reach in windows.items()}
-            batch["attention_mask"] = masks or batch.additive_mask()
-        yield batch
+    tensors = {key: torch.from_numpy(values[key].astype(dtype)) for key, dtype in dtypes.items()}
+    return with_details(values | tensors, details)

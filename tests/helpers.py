@@ -7,13 +7,15 @@ import socket
 import subprocess
 import sys
 import zlib
+from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 
 import torch
 
-from streampack import PackedDataset
+from streampack import PackedDataset, testing
 from streampack.cli import main
+from streampack.testing import check_resume_at_every_batch, global_rows, plain, rows_of  # noqa: F401
 
 ROOT = Path(__file__).resolve().parent.parent
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
@@ -93,24 +95,6 @@ def picture(texts=PICTURED, seq_len=10, **settings):
     return ["".join(marks.get(token) or chr(token) for token in row) for row in rows]
 
 
-def plain(batch):
-    return batch.step, {key: value.tolist() if torch.is_tensor(value) else value for key, value in batch.items()}
-
-
-def rows_of(batch):
-    """What no topology may change: each row's step, source, ids and labels, without its padding."""
-    ids, labels = (batch["inputs"], batch["targets"]) if "inputs" in batch else (batch["input_ids"], batch["labels"])
-    for row, label, is_real, source in zip(ids, labels, ~batch.padding_mask, batch.sources, strict=True):
-        yield batch.step, source, row[is_real].tolist(), (label[is_real] if label.ndim else label).tolist()
-
-
-def global_rows(ranks, num_batches=None):
-    """The rows of all ranks, in the order of steps and slots."""
-    each = [[row for batch in islice(rank, num_batches) for row in rows_of(batch)] for rank in ranks]
-    assert len({len(rows) for rows in each}) == 1, "ranks end unevenly"
-    return sorted((row for rows in each for row in rows), key=lambda row: row[0])
-
-
 def digest(batches):
     return hashlib.sha256(json.dumps(global_rows([batches])).encode()).hexdigest()[:16]
 
@@ -119,38 +103,8 @@ def through_json(state):
     return json.loads(json.dumps(state))
 
 
-def check_resume_at_every_batch(make):
-    """Restore before the first batch and after each one, and compare all that follows."""
-    original, restored = make(), make()
-    batches, states = [], [original.state_dict()]
-    for batch in original:
-        batches.append(plain(batch))
-        states.append(original.state_dict())
-    assert len(batches) == len(original) > 1
-    for number, state in enumerate(states):
-        restored.load_state_dict(through_json(state))
-        assert restored.state_dict() == state
-        assert len(restored) == len(batches) - number
-        assert [plain(batch) for batch in restored] == batches[number:]
-
-
-def check_promises(source, global_batch_size=4, **settings):
-    """One stream on any topology, and exact resume on the same one and on another. Gives the rows."""
-
-    def ranks(world_size, batch_size, **more):
-        shape = {"world_size": world_size, "batch_size": batch_size, "global_batch_size": global_batch_size}
-        return [dataset(source, rank=rank, **shape, **{**settings, **more}) for rank in range(world_size)]
-
-    expected = global_rows(ranks(1, global_batch_size))
-    assert global_rows(ranks(global_batch_size, 1, threads=2)) == expected
-    check_resume_at_every_batch(lambda: ranks(1, global_batch_size // 2)[0])
-
-    before, after = ranks(2, global_batch_size // 2), ranks(global_batch_size, 1)
-    head = global_rows(before, len(before[0]) // 2)
-    for rank in after:
-        rank.load_state_dict([through_json(other.state_dict()) for other in before])
-    assert head + global_rows(after) == expected
-    return expected
+def check_promises(source, **settings):
+    return testing.check_promises(partial(dataset, source), **settings)
 
 
 def counting_documents(lengths):

@@ -11,7 +11,7 @@ from helpers import GPT2, cli, dataset, make_shards, plain, write_jsonl
 
 from streampack import ConfigError, PackedDataset, StateError
 from streampack.inspection import survey
-from streampack.stream import count
+from streampack.lanes import count
 
 HOSTILE = "<script>alert(1)</script> \x1b]0;title\x07 \x9b2J \u202e {{ 7*7 }}"
 

@@ -11,7 +11,8 @@ import torch
 from helpers import dataset, plain
 from torch.utils.data import DataLoader
 
-from streampack import ConfigError, cores
+from streampack import ConfigError
+from streampack.core import cores
 
 
 def test_cores_follow_the_quota(monkeypatch):

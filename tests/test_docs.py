@@ -6,21 +6,23 @@ import re
 import runpy
 import shlex
 import shutil
+from importlib import import_module
+from operator import attrgetter
 from typing import get_args
 
 import msgspec
 import pytest
 import yaml
-from helpers import ROOT, cli, dataset, picture
+from helpers import ROOT, cli, dataset, picture, torchrun
 
 from streampack import PackedDataset
 from streampack.config import Config, Phase, Reading, SourceConfig, make_config
-from streampack.config_file import ConfigFile
+from streampack.config.file import ConfigFile
 from streampack.formats import BY_EXTENSION
 from streampack.objectives import AnyObjective, Causal, Chat, Objective
 from streampack.packing import AnyPacking
+from streampack.schedule.state import State
 from streampack.shards.manifest import Manifest, ShardEntry
-from streampack.stream.state import State
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
@@ -86,7 +88,7 @@ def test_every_config_runs_to_its_end(checkout, config):
     assert any(config.name in text_of(page) for page in PAGES)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "first-run"])
 def test_python_examples_run(checkout, page):
     scope = {"__name__": "example"}
     for number, block in enumerate(blocks(page, "python"), 1):
@@ -99,6 +101,28 @@ def test_commands_run(checkout):
     assert {command[0] for command in commands} == {"shard", "verify", "preview", "stats", "trace", "bench"}
     for command in commands:
         assert cli(*command) == 0, command
+
+
+def test_the_first_run_resumes_on_two_ranks(checkout):
+    (script,) = blocks("first-run", "python")
+    (checkout / "run.py").write_text(script)
+    lines = [shlex.split(line) for block in blocks("first-run", "sh") for line in block.splitlines()]
+    assert all(cli(*line[1:]) == 0 for line in lines if line[0] == "streampack")
+    printed = "".join(torchrun(*line[2:]) for line in lines if line[0] == "torchrun")
+    data = PackedDataset("data/first-run", tokenizer="bytes", seq_len=64, batch_size=4, steps=6)
+    rows = [(batch.step, data.tokenizer.decode(row[:40].tolist())) for batch in data for row in batch["input_ids"]]
+    assert sorted(printed.splitlines()) == sorted(f"step {step}: {text!r}" for step, text in rows)
+
+
+def test_the_examples_of_extending_are_short():
+    assert [block.count("\n") < 40 for block in blocks("extending", "python")] == [True, True]
+
+
+def test_the_functions_on_a_documents_way_exist():
+    named = re.findall(r"\[`([\w.]+)`\]\(\.\./(streampack/[\w/]+)\.py\)", text_of("architecture"))
+    assert len(named) > 10
+    for name, module in named:
+        attrgetter(name)(import_module(module.replace("/", ".")))
 
 
 def test_yaml_examples_are_valid(checkout):
@@ -134,7 +158,7 @@ def test_counts_extensions_and_stored_fields_are_all_listed():
     assert names(tables(text_of("settings"), r"in `stats\(\)`")) == set(dataset(["a"]).stats())
     assert names(row[1:] for row in tables(text_of("sources"), "format")) - {"save_to_disk"} == set(BY_EXTENSION)
     for first_column, schema in [("field", Manifest), ("field of an entry", ShardEntry), ("field of `stream`", State)]:
-        assert names(tables(text_of("formats"), first_column)) == set(schema.__struct_fields__)
+        assert names(tables(text_of("formats"), first_column)) == set(schema.__struct_encode_fields__)
 
 
 @pytest.mark.parametrize(("settings", "rows"), tables(text_of("packing"), "settings"))
@@ -163,5 +187,5 @@ def test_imports_point_down_the_layout():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 for alias in node.names:
                     top, inner, *_ = f"{getattr(node, 'module', '')}.{alias.name}.".lstrip(".").split(".")
-                    assert top != "torch" or levels[owner] < 2, path
+                    assert top != "torch" or levels[owner] < 3, path
                     assert top != "streampack" or levels[inner] >= levels[owner], (path, inner)

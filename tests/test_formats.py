@@ -20,7 +20,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from writers import RECORDS, TEXTS, WRITERS, jsonl, parquet, table, tar, wet
 
-from streampack import ConfigError, DataError, PackedDataset, StreampackError, records
+from streampack import ConfigError, DataError, PackedDataset, StreampackError
+from streampack.core import records
 
 
 @pytest.mark.parametrize("extension", WRITERS)

@@ -14,7 +14,8 @@ import pytest
 from helpers import checksum, dataset, documents, free_port, make_shards
 from servers import FAULTS, FaultServer
 
-from streampack import StorageError, failures, retry
+from streampack import StorageError
+from streampack.core import failures, retry
 from streampack.storage import Store
 from streampack.storage.cache import Cache
 

@@ -74,7 +74,7 @@ def test_seek_in_both_directions(shards, end):
 
 def test_a_replay_reports_all_its_progress(shards, monkeypatch):
     updates = []
-    monkeypatch.setattr("streampack.stream.count.Bar.update", lambda bar, amount: updates.append((amount, bar.total)))
+    monkeypatch.setattr("streampack.lanes.count.Bar.update", lambda bar, amount: updates.append((amount, bar.total)))
     dataset(shards, steps=1000).seek(900)
     assert sum(amount for amount, _ in updates) == updates[0][1] == 900 * 2 * 64
 

@@ -25,8 +25,8 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from streampack import ConfigError, StateError
-from streampack.recipe import Recipe
-from streampack.stream import count
+from streampack.lanes import count
+from streampack.lanes.recipe import Recipe
 
 
 @pytest.mark.parametrize("end", [{"steps": 12}, {"epochs": 1}])

@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 
 from streampack.config import Reading
+from streampack.core.records import as_utf8
 from streampack.corpus import Documents, Units, find_inputs
-from streampack.records import as_utf8
 from streampack.storage import Reader
 from streampack.tokenize import load_tokenizer
 
@@ -165,11 +165,12 @@ def collator(source, tokenizer, **_):
     from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
     from streampack import PackedDataset
-    from streampack.batch import delivered_batches
+    from streampack.batch import delivery_of
+    from streampack.runtime.batches import delivered_batches
 
     dataset = PackedDataset(source, tokenizer=tokenizer, objective="mlm", seq_len=512, batch_size=32, steps=100)
     batches = list(dataset)
-    deliveries = list({id(batch.origin[0]): batch.origin[0] for batch in batches}.values())
+    deliveries = list({id(delivery_of(batch)): delivery_of(batch) for batch in batches}.values())
     theirs = DataCollatorForLanguageModeling(AutoTokenizer.from_pretrained(tokenizer))
     rows, seconds = [list(batch.original_ids) for batch in batches], []
     for work in (
@@ -200,7 +201,7 @@ def shard_writer(source, **_):
 
 def sharder(source, output):
     """The memory is that of the one process that reads, and with one core also writes."""
-    from streampack.cores import usable_cores
+    from streampack.core.cores import usable_cores
     from streampack.sharder.job import Options, shard
 
     began = time.perf_counter()

@@ -1,20 +1,22 @@
+"""`streampack bench`: time a config, stage by stage."""
+
 from argparse import Namespace
 from time import perf_counter
 from typing import Any
 
 from tqdm import tqdm
 
-from streampack.cli.settings import read_settings
+from streampack.cli.settings import ENDLESS, read_settings
 from streampack.cli.terminal import report
-from streampack.dataset import PackedDataset
-from streampack.formats.shard import Shard
+from streampack.dataset import PackedDataset, playhead_of
+from streampack.inspection import advice
 
 _STAGES = ("read", "tokenize", "pack")
 
 
 def run(arguments: Namespace) -> None:
     # Endless, so that nothing is counted first, which would also warm the tokenizer's cache.
-    settings = {**read_settings(arguments), "steps": 2**62, "num_tokens": None, "epochs": None}
+    settings: dict[str, Any] = {**read_settings(arguments), "steps": ENDLESS, "num_tokens": None, "epochs": None}
     settings.update(rank=settings.get("rank") or 0, world_size=settings.get("world_size") or 1)
     dataset = PackedDataset(**settings)
     timing = _time(dataset, arguments.seconds, "as configured")
@@ -22,15 +24,16 @@ def run(arguments: Namespace) -> None:
     alone = _time(PackedDataset(**{**settings, "threads": 0}), arguments.seconds, "stage by stage")
     shares = stage_shares(alone, alone["seconds"])
     slowest = max(shares, key=lambda stage: shares[stage])
+    stream = playhead_of(dataset).stream
     figures = {
         "tokens_per_second": round(timing["tokens"] / timing["seconds"]),
         "first_batch_seconds": round(timing["first_batch_seconds"], 3),
-        "threads": dataset.current_schedule().setup.threads,
+        "threads": stream.setup.topology.threads,
         "engine": dataset.tokenizer.engine,
         "epochs_begun": max(source["epochs"] for source in timing["sources"].values()),
         "share_of_time": shares,
         "slowest_stage": slowest,
-        "advice": _advice(dataset, slowest),
+        "advice": advice.on_speed(stream, slowest),
     }
     report(figures, arguments.json)
 
@@ -50,21 +53,3 @@ def _time(dataset: PackedDataset, seconds: float, title: str) -> dict[str, Any]:
                 break
             bar.update(elapsed - bar.n)
     return {**dataset.stats(), "seconds": elapsed, "first_batch_seconds": first}
-
-
-def _advice(dataset: PackedDataset, slowest: str) -> str:
-    schedule = dataset.current_schedule()
-    setup, tokenizer = schedule.setup, dataset.tokenizer
-    inputs = [source.units.inputs[0] for source in setup.sources]
-    if (sharing := schedule.sharing(setup.world_size)) > 1.5:
-        return f"ranks repeat each other's work {sharing:.1f} times: shard the corpus, or raise `lanes`"
-    if slowest == "read":
-        if not all(isinstance(found, Shard) for found in inputs) or any(s.config.where for s in setup.sources):
-            return "run `streampack shard` once, with any --where, so that training only decompresses"
-        if not setup.config.cache_dir and any(not found.file.store.is_local for found in inputs):  # type: ignore[attr-defined]
-            return "set `cache_dir`, so that later epochs and other jobs read from this node's disk"
-    if slowest == "tokenize" and tokenizer.hint:
-        return str(tokenizer.hint).removeprefix("; ")
-    if slowest == "batch":
-        return "each batch has a fixed cost: raise `batch_size` or `seq_len`"
-    return "use more cores: raise `threads`, or use `dataset.loader(num_workers=...)`"

@@ -5,17 +5,18 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from streampack import cores
 from streampack.cli.arguments import given_settings
 from streampack.config import Config, make_config
-from streampack.config_file import ConfigFile
+from streampack.config.file import ConfigFile
+from streampack.core import cores
+from streampack.delivery.seek import sought
 from streampack.errors import StateError
-from streampack.stream import state
-from streampack.stream.resume import resumed
-from streampack.stream.schedule import Schedule
-from streampack.stream.seek import sought
-from streampack.stream.setup import Setup
+from streampack.schedule import state
+from streampack.schedule.resume import resumed
+from streampack.schedule.setup import Setup
+from streampack.schedule.stream import Stream
 
+ENDLESS = 2**62  # steps
 _FOR_A_SOURCE = {"tokenizer": "bytes", "seq_len": 2048, "batch_size": 8}
 
 
@@ -29,13 +30,14 @@ def read_settings(arguments: Namespace) -> dict[str, Any]:
 def whole_setup(settings: dict[str, Any], from_state: bool = False) -> tuple[Setup, int]:
     """One process in place of all ranks, and how many ranks that is."""
     config = make_config(settings)
-    world_size, config.world_size, config.rank = config.world_size or 1, None, None
+    world_size = config.world_size or 1
+    config.world_size = config.rank = None
     if not from_state:
         config.global_batch_size = config.global_batch_size or config.batch_size * world_size
     return Setup(config, 0, 1, cores.default_threads()), world_size
 
 
-def schedule_at_step(arguments: Namespace, settings: dict[str, Any]) -> Schedule:
+def stream_at_step(arguments: Namespace, settings: dict[str, Any]) -> Stream:
     saved = None
     if arguments.state:
         try:
@@ -45,5 +47,5 @@ def schedule_at_step(arguments: Namespace, settings: dict[str, Any]) -> Schedule
         saved = state.decode(saved.get("data", saved) if isinstance(saved, dict) else saved)
         saved.rows = 0  # its cursors are those of its step's start, which any topology can take
     setup, _ = whole_setup(settings, saved is not None)
-    schedule = Schedule(setup, resumed(setup, saved) if saved else setup.beginning())
-    return schedule if arguments.step is None else sought(schedule, schedule.start, arguments.step)
+    stream = Stream(setup, resumed(setup, saved) if saved else setup.beginning())
+    return stream if arguments.step is None else sought(stream, stream.start, arguments.step)

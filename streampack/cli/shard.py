@@ -1,11 +1,14 @@
+"""`streampack shard`: raw text to shards."""
+
 from argparse import Namespace
 from time import perf_counter
 
 from streampack.cli.arguments import given_settings
 from streampack.cli.terminal import report
-from streampack.config import Reading, convert
-from streampack.cores import usable_cores
-from streampack.records import PASSED_OVER
+from streampack.config import Reading
+from streampack.config.convert import convert
+from streampack.core.cores import usable_cores
+from streampack.core.records import PASSED_OVER
 from streampack.sharder.job import Options, shard
 
 

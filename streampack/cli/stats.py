@@ -1,3 +1,5 @@
+"""`streampack stats`: how large a corpus is, and what a run will make of it."""
+
 from argparse import Namespace
 from math import ceil
 from typing import Any
@@ -7,12 +9,12 @@ import numpy as np
 from streampack.cli.page import write_page
 from streampack.cli.settings import read_settings, whole_setup
 from streampack.cli.terminal import report
-from streampack.cores import usable_cores
+from streampack.core.cores import usable_cores
+from streampack.core.records import PASSED_OVER
 from streampack.inspection import survey
-from streampack.records import PASSED_OVER
-from streampack.stream.grid import sharing
-from streampack.stream.lane import Lanes
-from streampack.stream.timeline import Timeline
+from streampack.lanes.grid import sharing
+from streampack.lanes.lane import Lanes
+from streampack.schedule.timeline import Timeline
 
 _WEIGHED_STEPS = 10_000
 
@@ -20,7 +22,7 @@ _WEIGHED_STEPS = 10_000
 def run(arguments: Namespace) -> None:
     setup, world_size = whole_setup(read_settings(arguments))
     config, start = setup.config, setup.beginning()
-    timeline, size = setup.timeline(start), start.spans[0].global_batch_size
+    timeline, size = setup.timeline(start), start.shapes[0].global_batch_size
     with setup.reader() as reader:
         workers = arguments.workers or usable_cores()
         surveys = [
@@ -48,17 +50,17 @@ def run(arguments: Namespace) -> None:
 
 
 def _figures(lanes: Lanes, found: survey.Survey, global_batch_size: int, world_size: int) -> dict[str, Any]:
-    counts, recipe, layout = found.counts, lanes.recipe, lanes.layout
+    counts, recipe, grid = found.counts, lanes.recipe, lanes.grid
     rows = counts["ticks"] / recipe.ticks_per_row
     is_stream = counts["packed_tokens"] == counts["ticks"]
     names = ("documents", "tokens", "cut_documents", "dropped_documents", *PASSED_OVER)
     return {
         **{name: round(counts[name] * found.scale) for name in names},
         "rows": ceil(rows * found.scale),
-        "fill": 1.0 if is_stream else round(counts["packed_tokens"] / (rows * recipe.frame.seq_len), 4),
+        "fill": 1.0 if is_stream else round(counts["packed_tokens"] / (rows * recipe.spec.seq_len), 4),
         "steps_an_epoch": ceil(rows * found.scale / global_batch_size),
-        "lanes": f"{layout.columns} x {layout.turns}",
-        "times_each_lane_is_run": sharing(layout.columns, world_size),
+        "lanes": f"{grid.columns} x {grid.depth}",
+        "times_each_lane_is_run": sharing(grid.columns, world_size),
         "documents_by_length": {
             f"{2 ** (bits - 1):,}-{2**bits - 1:,}": round(found.lengths[bits] * found.scale)
             for bits in range(min(found.lengths), max(found.lengths) + 1)
@@ -69,5 +71,5 @@ def _figures(lanes: Lanes, found: survey.Survey, global_batch_size: int, world_s
 def _planned_rows(timeline: Timeline, num_steps: int) -> np.ndarray:
     """By source. Steps that are skipped use up rows too."""
     steps = np.linspace(0, num_steps - 1, min(num_steps, _WEIGHED_STEPS)).round().astype(np.int64)
-    sizes = np.array([timeline.span(step).global_batch_size for step in steps.tolist()])
+    sizes = np.array([timeline.shape(step).global_batch_size for step in steps.tolist()])
     return np.asarray((timeline.weights(steps) * sizes[:, None]).mean(axis=0) * num_steps)

@@ -1,3 +1,5 @@
+"""`streampack verify`: check every hash and count of a sharded corpus."""
+
 from argparse import Namespace
 from functools import partial
 
@@ -5,7 +7,7 @@ from tqdm import tqdm
 
 from streampack.cli.terminal import printable, report
 from streampack.config import Reading
-from streampack.cores import usable_cores
+from streampack.core.cores import usable_cores
 from streampack.corpus import find_inputs
 from streampack.errors import ConfigError
 from streampack.formats.shard import Shard

@@ -9,35 +9,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from streampack import records
 from streampack.config import Reading
+from streampack.core import records
+from streampack.core.records import BadRecord, Record, Texts
+from streampack.core.tokenized import has_marks
+from streampack.core.tokens import lengths_of
 from streampack.corpus.units import Units
 from streampack.corpus.where import Condition
 from streampack.errors import DataError, shortened
 from streampack.formats import Chunk, Format, Wanted
 from streampack.formats.base import ORDER
-from streampack.records import BadRecord, Record, Texts
 from streampack.storage import Reader
-from streampack.tokenized import has_marks
-from streampack.tokens import lengths_of
 
 log = logging.getLogger("streampack")
 
 _LOGGED_BAD_RECORDS = 10
+_UNIT_STRIDE = 1 << 32
 
 
-class Kept(NamedTuple):
+class DocumentChunk(NamedTuple):
+    """Some documents, and the counts of the records that were read for them."""
+
     documents: list[bytes]
     sizes: np.ndarray
-    origins: np.ndarray  # each one's unit << 32 | its index there
+    origins: np.ndarray  # each one's unit * _UNIT_STRIDE + its index there
     counts: Counter[str]
 
     @staticmethod
-    def join(chunks: list["Kept"]) -> "Kept":
+    def join(chunks: list["DocumentChunk"]) -> "DocumentChunk":
         """Empties `chunks`, so that nothing else holds their documents."""
         none = np.empty(0, np.int64)
-        sizes, origins = (np.concatenate([none, *(chunk[column] for chunk in chunks)]) for column in (1, 2))
-        joined = Kept([], sizes, origins, Counter())
+        sizes = np.concatenate([none, *(chunk.sizes for chunk in chunks)])
+        origins = np.concatenate([none, *(chunk.origins for chunk in chunks)])
+        joined = DocumentChunk([], sizes, origins, Counter())
         for chunk in chunks:
             joined.documents.extend(chunk.documents)
             joined.counts.update(chunk.counts)
@@ -47,6 +51,8 @@ class Kept(NamedTuple):
 
 @dataclass
 class Documents:
+    """The documents of a source, unit by unit."""
+
     units: Units
     reading: Reading
     fields: tuple[str, ...] | None  # those that `to_document` looks at; None for all
@@ -62,27 +68,27 @@ class Documents:
         is_plain = self.is_text and not (filtered or reading.transform)
         self._wanted = Wanted(fields, filtered, reading.text_field if is_plain else None)
 
-    def open(self, unit: int, reader: Reader, order: int = ORDER) -> Iterator[Kept]:
+    def open(self, unit: int, reader: Reader, order: int = ORDER) -> Iterator[DocumentChunk]:
         """Starts any remote read at once."""
-        source, part = self.units.find(unit)
-        return self._read(unit, source, source.open(part, reader, self._wanted._replace(order=order)), reader)
+        input_, inner = self.units.find(unit)
+        return self._read(unit, input_, input_.open(inner, reader, self._wanted._replace(order=order)), reader)
 
     def first_documents(self, count: int, reader: Reader) -> list[bytes | None]:
         """What becomes of the corpus's first records. A fault is left for the reading itself to report."""
-        source, documents = self.units.inputs[0], []
+        input_, documents = self.units.inputs[0], []
         with suppress(Exception):
-            for record in next(source.open(0, reader, self._wanted))[:count]:
+            for record in next(input_.open(0, reader, self._wanted))[:count]:
                 with suppress(BadRecord):
-                    documents.append(self._document(record, source) if isinstance(record, dict) else None)
+                    documents.append(self._document(record, input_) if isinstance(record, dict) else None)
         return documents
 
     def locate(self, origin: int, reader: Reader) -> tuple[str, str]:
         """A document's file, and its place there."""
-        unit, index = divmod(origin, 1 << 32)
-        source, part = self.units.find(unit)
-        return source.name, source.locate(part, index, reader)
+        unit, index = divmod(origin, _UNIT_STRIDE)
+        input_, inner = self.units.find(unit)
+        return input_.name, input_.locate(inner, index, reader)
 
-    def _read(self, unit: int, source: Format, chunks: Iterator[Chunk], reader: Reader) -> Iterator[Kept]:
+    def _read(self, unit: int, input_: Format, chunks: Iterator[Chunk], reader: Reader) -> Iterator[DocumentChunk]:
         num_read = 0
         for chunk in chunks:
             reader.check()
@@ -91,22 +97,22 @@ class Documents:
             if (is_in_split := self.units.share(unit, indices)) is not None:
                 chunk = type(chunk)(chunk[index] for index in is_in_split.nonzero()[0].tolist())  # type: ignore[misc]
                 indices = indices[is_in_split]
-            origins, counts = indices + (unit << 32), Counter[str]()
-            documents = self._texts(chunk, source)
+            origins, counts = indices + unit * _UNIT_STRIDE, Counter[str]()
+            documents = self._texts(chunk, input_)
             if documents is None or not (sizes := lengths_of(documents)).all():
-                documents, origins = self._one_by_one(documents or chunk, source, origins, counts, reader)
+                documents, origins = self._one_by_one(documents or chunk, input_, origins, counts, reader)
                 sizes = lengths_of(documents)
             counts["records"] += len(documents)
             if sizes.max(initial=0) > records.MAX_DOCUMENT_BYTES:
                 raise records.too_large(", ".join(self.locate(int(origins[sizes.argmax()]), reader)))
-            yield Kept(documents, sizes, origins, counts)
+            yield DocumentChunk(documents, sizes, origins, counts)
 
-    def _texts(self, chunk: Chunk, source: Format) -> list[bytes] | None:
+    def _texts(self, chunk: Chunk, input_: Format) -> list[bytes] | None:
         """The quick way, for a chunk in which every record simply has its text."""
         if isinstance(chunk, Texts):
             return chunk
         field = self._wanted.text_field
-        if field is None or source.text_field != "text":
+        if field is None or input_.text_field != "text":
             return None
         found: list[Any] = chunk
         try:
@@ -116,14 +122,14 @@ class Documents:
         return texts if len(texts) == len(chunk) else None
 
     def _one_by_one(
-        self, items: list[Any], source: Format, origins: np.ndarray, counts: Counter[str], reader: Reader
+        self, items: list[Any], input_: Format, origins: np.ndarray, counts: Counter[str], reader: Reader
     ) -> tuple[list[bytes], np.ndarray]:
         documents, kept = [], []
         for item, origin in zip(items, origins.tolist(), strict=True):
             if item is None:
                 continue
             try:
-                document = item if isinstance(item, bytes) else self._document(item, source)
+                document = item if isinstance(item, bytes) else self._document(item, input_)
                 fate = "filtered_records" if document is None else "empty_records"
             except BadRecord as error:
                 self._report(error, origin, reader)
@@ -141,13 +147,13 @@ class Documents:
                 counts["records"] += 1
         return documents, np.array(kept, np.int64)
 
-    def _document(self, record: Record | BadRecord, source: Format) -> bytes | None:
+    def _document(self, record: Record | BadRecord, input_: Format) -> bytes | None:
         if isinstance(record, BadRecord):
             raise record
-        if source.partition:
-            record = {**source.partition, **record}
+        if input_.partition:
+            record = {**input_.partition, **record}
         for condition in self._conditions:
-            if not condition.holds(record, source.has_nulls):
+            if not condition.holds(record, input_.has_nulls):
                 return None
         text = record.get("text")
         if self.reading.transform:
@@ -158,9 +164,9 @@ class Documents:
                 raise DataError(f"`transform` returned a {type(record).__name__}; return a record (a dict) or None")
         field = self.reading.text_field
         # Shards that were made from another field may also hold one called "text", which is not their text.
-        is_untouched = record.get("text") is text and text is not record.get(source.text_field, text)
+        is_untouched = record.get("text") is text and text is not record.get(input_.text_field, text)
         if field == "text" and is_untouched:
-            field = source.text_field
+            field = input_.text_field
         return self.to_document(record, field)
 
     def _report(self, error: BadRecord, origin: int, reader: Reader) -> None:
@@ -172,7 +178,7 @@ class Documents:
             log.warning("passing over %s: %s", ", ".join(self.locate(origin, reader)), shortened(str(error)))
 
 
-def check_mostly_good(counts: Counter[str], least_bad: int, where: str) -> None:
+def check_mostly_good(counts: Counter[str], where: str, least_bad: int) -> None:
     """Skipping is for the odd record. If most are bad, the settings or the files are wrong."""
     if counts["bad_records"] >= least_bad and 2 * counts["bad_records"] > counts["records"]:
         raise DataError(

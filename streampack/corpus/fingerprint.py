@@ -1,7 +1,7 @@
 """What fixes a source's documents, as a state or a manifest keeps it."""
 
-from streampack import fingerprints, keyed
 from streampack.config import Reading
+from streampack.core import fingerprints, keyed
 from streampack.corpus.documents import Documents
 from streampack.corpus.units import Units
 from streampack.storage import Reader

@@ -5,13 +5,13 @@ import posixpath
 import re
 from dataclasses import dataclass
 
-from streampack import naming
 from streampack.config import Reading
+from streampack.core import naming
 from streampack.corpus import leftovers, splits, unreadable
 from streampack.corpus.leftovers import PassedOver
 from streampack.corpus.listing import natural_order
 from streampack.errors import ConfigError, DataError, Missing
-from streampack.formats import BY_EXTENSION, Format, format_of
+from streampack.formats import BY_EXTENSION, Format, format_for
 from streampack.formats.shard import Shard
 from streampack.shards.frames import SEEKABLE_MAGIC
 from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, decode_manifest
@@ -40,7 +40,7 @@ def shards_in(store: Store, folder: str) -> list[Format]:
 
 
 def as_input(file: File, reading: Reading) -> Format:
-    kind = format_of(f".{reading.format}" if reading.format else file.base_name)
+    kind = format_for(file.base_name, reading)
     if kind is None:
         unreadable.refuse_other_tools(file.name, [file.base_name])
         unreadable.refuse_other_compression(file)

@@ -11,15 +11,14 @@ from typing import Any
 from braceexpand import braceexpand
 
 from streampack.config import Reading
+from streampack.core.failures import redact
 from streampack.corpus import listing, unreadable
 from streampack.corpus.folder import OTHER_SPLITS, Folder, Found, as_input, shards_in
 from streampack.corpus.leftovers import PassedOver
 from streampack.corpus.splits import Interval, split_interval
 from streampack.errors import ConfigError, Missing
-from streampack.failures import redact
-from streampack.formats import BY_EXTENSION, FileFormat, Format, format_of
+from streampack.formats import BY_EXTENSION, FileFormat, Format, format_for, format_of
 from streampack.formats.compression import COMPRESSIONS, named_compression, without_compression
-from streampack.formats.shard import Shard
 from streampack.storage import File, Store
 from streampack.storage.reader import SMALL_SOURCE_BYTES
 from streampack.storage.store import is_chained
@@ -32,7 +31,7 @@ _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 
 def find_inputs(source: Any, reading: Reading, quietly: bool = False) -> tuple[list[Format], Interval]:
     """The inputs that hold the split which `reading` asks for, and its share of them."""
-    if reading.format and not format_of(f".{reading.format}"):
+    if reading.extension and not format_for("", reading):
         raise ConfigError(f"format={reading.format!r} is unknown; use one of {list(BY_EXTENSION)}")
     patterns = list(source) if isinstance(source, list | tuple) else [source]
     if not patterns or not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
@@ -45,7 +44,7 @@ def find_inputs(source: Any, reading: Reading, quietly: bool = False) -> tuple[l
     files = [item.file for item in inputs if isinstance(item, FileFormat)]
     _refuse_compressed_copies(files)
     unreadable.refuse_pointers(files)
-    stored = [item.file for item in inputs if isinstance(item, FileFormat | Shard)]
+    stored = [item.file for item in inputs if item.file]
     if sum(file.size for file in stored) <= SMALL_SOURCE_BYTES:
         for file in stored:
             file.store.is_small = True
@@ -98,7 +97,7 @@ class _Search:
         if origin not in self._stores:
             reading = self._reading
             store = Store(url, reading.storage_options, reading.timeout_seconds, reading.retry_seconds)
-            store.holds_gzip = named_compression(reading.format or "") is COMPRESSIONS["gz"]
+            store.holds_gzip = named_compression(reading.extension) is COMPRESSIONS["gz"]
             self._stores[origin] = store
         return self._stores[origin]
 

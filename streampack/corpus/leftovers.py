@@ -6,11 +6,11 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from streampack import naming, records
 from streampack.config import Reading
+from streampack.core import naming, records
 from streampack.corpus.unreadable import refuse_other_compression
 from streampack.errors import ConfigError
-from streampack.formats import format_of
+from streampack.formats import format_for, format_of
 from streampack.formats.text import PlainText
 from streampack.storage import File
 
@@ -64,7 +64,7 @@ def _reason_by_name(path: str, file: File, reading: Reading) -> str | None:
         return "hidden or temporary"
     if kind in (None, PlainText) and naming.is_note(name):
         return "notes or checksums"
-    if kind is None and not reading.format:
+    if format_for(name, reading) is None:
         refuse_other_compression(file)
         return "of no known format"
     return None

@@ -25,7 +25,10 @@ def split_glob(store: Store, pattern: str) -> tuple[str, str]:
     count = 0
     while count < len(parts) - 1 and _is_literal(store, parts[: count + 1]):
         count += 1
-    return "/".join(parts[:count]) or "/" * pattern.startswith("/"), "/".join(parts[count:])
+    root = "/".join(parts[:count])
+    if not root and pattern.startswith("/"):
+        root = "/"
+    return root, "/".join(parts[count:])
 
 
 def _is_literal(store: Store, parts: list[str]) -> bool:

@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterable
 
-from streampack import naming
 from streampack.config import Reading
+from streampack.core import naming
+from streampack.core.naming import ALL, TRAIN, VALIDATION
 from streampack.errors import ConfigError, NoSuchSplit
-from streampack.naming import ALL, TRAIN, VALIDATION
 
 Interval = tuple[float, float]
 
@@ -72,9 +72,8 @@ def chosen_split(source: str, names: dict[str, str | None], reading: Reading) ->
         more = ", or set `holdout`" if usual == VALIDATION and not matches else ""
         splits.sort(key=lambda name: (naming.is_for_evaluation(name), name))
         examples = list(names)[:_NAMED_FILES]
-        raise (ConfigError if matches else NoSuchSplit)(
-            f'{source} {problem}, in files like {examples}; set `split` to one of {splits}, or "all"{more}'
-        )
+        error = ConfigError if matches else NoSuchSplit
+        raise error(f'{source} {problem}, in files like {examples}; set `split` to one of {splits}, or "all"{more}')
     return matches[0]
 
 

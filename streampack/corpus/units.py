@@ -10,11 +10,11 @@ from math import ceil
 
 import numpy as np
 
-from streampack import keyed
+from streampack.core import keyed
+from streampack.core.tokens import offsets_of
 from streampack.formats import Format
 from streampack.formats.base import CHUNK_BYTES
 from streampack.storage import Reader
-from streampack.tokens import offsets_of
 
 _FEW_FILES = 256  # to look into each at the start
 _SAMPLED_FILES = 16
@@ -27,97 +27,112 @@ class Units:
     """The units of one split of a corpus, numbered from 0."""
 
     def __init__(self, inputs: list[Format], interval: tuple[float, float], in_order: bool, reader: Reader) -> None:
-        self.inputs, self.interval = inputs, interval
-        sampled = set(np.linspace(0, len(inputs) - 1, _SAMPLED_FILES).astype(int).tolist())
-        self.is_even = self._divide(reader)
-        samples = reader.map(lambda number: inputs[number].fingerprint(reader), sorted(sampled), _SAMPLED_FILES)
-        self.fingerprint = keyed.digest([item.fingerprint(None) for item in inputs], samples)
-
-        self._firsts = offsets_of(np.array([item.num_parts for item in inputs]))
-        self._total = int(self._firsts[-1])
-        total_bytes = sum(item.text_bytes for item in inputs)
-        sizes = None if self.is_even else np.maximum(1, np.concatenate([item.part_bytes() for item in inputs]))
+        self.inputs = inputs
+        self.interval = interval
+        self.is_even = _divide(inputs, reader)
+        self.fingerprint = _fingerprint(inputs, reader)
+        self._firsts = offsets_of(np.array([input_.num_units for input_ in inputs]))  # each input's first unit
+        self._total = int(self._firsts[-1])  # over all splits
+        self._positions: range | list[int] = range(self._total)  # of this split's units along [0, 1)
+        self._edges: np.ndarray | None = None  # of each position there, if they are uneven
+        self.sizes: np.ndarray | None = None  # of each unit's share; None where they are even
+        if not self.is_even:
+            self.sizes = np.maximum(1, np.concatenate([input_.unit_bytes() for input_ in inputs]))
+        total_bytes = sum(input_.text_bytes for input_ in inputs)
+        low, high = interval
+        self.text_bytes = int(total_bytes * (high - low))
         self._is_laid_out = interval != (0, 1) and total_bytes > _SMALL_BYTES
-        self._positions: range | list[int] = range(self._total)
         if self._is_laid_out:
-            sizes = self._lay_out(sizes, in_order)
-        self.sizes = sizes  # of each unit's share; None where they are even
-        self.text_bytes = int(total_bytes * (interval[1] - interval[0]))
+            self._lay_out(in_order)
 
     def __len__(self) -> int:
         return len(self._positions)
 
-    def _divide(self, reader: Reader) -> bool:
-        def divide_all(part_bytes: int) -> None:
-            if len(self.inputs) <= _FEW_FILES:
-                reader.map(lambda item: item.divide(part_bytes, reader), self.inputs, _SAMPLED_FILES)
-            else:
-                for item in self.inputs:
-                    item.divide(part_bytes, None)
-
-        divide_all(CHUNK_BYTES)
-        odd = [item for item in self.inputs if not item.has_even_parts]
-        num_parts = sum(item.num_parts for item in self.inputs)
-        if 10 * len(odd) <= num_parts and all(item.text_bytes <= 2 * CHUNK_BYTES for item in odd):
-            return True
-        if num_parts > _MOST_UNEVEN_UNITS:
-            divide_all(max(CHUNK_BYTES, sum(item.text_bytes for item in self.inputs) // _MOST_UNEVEN_UNITS))
-        return False
-
-    def _lay_out(self, sizes: np.ndarray | None, in_order: bool) -> np.ndarray | None:
+    def _lay_out(self, in_order: bool) -> None:
+        """Keep only the units that reach into the split's interval."""
         low, high = self.interval
-        self._edges = None
-        if sizes is None:
+        if self.sizes is None:
             self._positions = range(int(low * self._total), min(self._total, ceil(high * self._total)))
         else:
-            edges = np.cumsum([0, *sizes[[self._unit(position) for position in range(self._total)]]])
-            self._edges = edges / edges[-1]
+            sizes = self.sizes[[self._unit_at(position) for position in range(self._total)]]
+            offsets = np.cumsum([0, *sizes])
+            self._edges = offsets / offsets[-1]
             self._positions = range(self._edges.searchsorted(low, "right") - 1, self._edges.searchsorted(high))
         if in_order:
-            self._positions = sorted(self._positions, key=self._unit)
-        if self._edges is None:
-            return None
-        return np.diff(np.clip(self._edges, low, high))[list(self._positions)] * edges[-1]
+            self._positions = sorted(self._positions, key=self._unit_at)
+        if self._edges is not None:
+            shares = np.diff(np.clip(self._edges, low, high))
+            self.sizes = shares[list(self._positions)] * offsets[-1]
 
-    def _unit(self, position: int) -> int:
+    def _unit_at(self, position: int) -> int:
+        """Its number among the units of all splits."""
         return keyed.permuted(_SPLIT_KEY, self._total, position) if self._is_laid_out else position
 
+    def input_number(self, number: int) -> int:
+        return int(self._firsts.searchsorted(self._unit_at(self._positions[number]), "right")) - 1
+
     def find(self, number: int) -> tuple[Format, int]:
-        """A unit's input, and which part of it."""
-        unit = self._unit(self._positions[number])
-        index = int(self._firsts.searchsorted(unit, "right")) - 1
-        return self.inputs[index], unit - int(self._firsts[index])
+        """A unit's input, and its number there."""
+        index = self.input_number(number)
+        return self.inputs[index], self._unit_at(self._positions[number]) - int(self._firsts[index])
 
     def only(self, numbers: range) -> "Units":
         """A copy that can find just these units, and is small enough to send to another process."""
-        first, last = (
-            int(self._firsts.searchsorted(self._unit(self._positions[number]), "right"))
-            for number in (numbers[0], numbers[-1])
-        )
-        part = copy(self)
-        part.inputs = self.inputs[first - 1 : last]
-        part._firsts = self._firsts[first - 1 : last]
-        part.sizes = None
-        return part
+        needed = slice(self.input_number(numbers[0]), self.input_number(numbers[-1]) + 1)
+        fewer = copy(self)
+        fewer.inputs = self.inputs[needed]
+        fewer._firsts = self._firsts[needed]
+        fewer.sizes = None
+        return fewer
 
     def share(self, number: int, indices: np.ndarray) -> np.ndarray | None:
         """Which of these records of a unit are in the split; None if all are."""
-        (low, high), position = self.interval, self._positions[number]
-        start, stop = 0.0, 1.0
-        if self._is_laid_out:
-            edges = self._edges
-            start, stop = (
-                (position / self._total, (position + 1) / self._total)
-                if edges is None
-                else edges[position : position + 2]
-            )
+        low, high = self.interval
+        position = self._positions[number]
+        start, stop = self._extent(position)
         if low <= start and stop <= high:
             return None
-        places = start + (stop - start) * keyed.spread(keyed.key(_SPLIT_KEY, position), indices)
-        return (low <= places) & (places < high)
+        points = start + (stop - start) * keyed.spread(keyed.key(_SPLIT_KEY, position), indices)
+        return (low <= points) & (points < high)
+
+    def _extent(self, position: int) -> tuple[float, float]:
+        """The stretch of [0, 1) that a unit's records are spread over."""
+        if not self._is_laid_out:
+            return 0.0, 1.0
+        if self._edges is None:
+            return position / self._total, (position + 1) / self._total
+        return self._edges[position], self._edges[position + 1]
 
     @cached_property
     def version(self) -> str | None:
         """Changes with any change to the files; None if that cannot be told."""
-        versions = [item.version for item in self.inputs]
+        versions = [input_.version for input_ in self.inputs]
         return None if None in versions else keyed.digest(versions)
+
+
+def _divide(inputs: list[Format], reader: Reader) -> bool:
+    """Have each input choose its units, and tell whether those are of even size."""
+
+    def divide_all(unit_bytes: int) -> None:
+        if len(inputs) <= _FEW_FILES:
+            reader.map(lambda input_: input_.divide(unit_bytes, reader), inputs, _SAMPLED_FILES)
+            return
+        for input_ in inputs:
+            input_.divide(unit_bytes, None)
+
+    divide_all(CHUNK_BYTES)
+    odd = [input_ for input_ in inputs if not input_.has_even_units]
+    num_units = sum(input_.num_units for input_ in inputs)
+    are_few_and_small = 10 * len(odd) <= num_units and all(input_.text_bytes <= 2 * CHUNK_BYTES for input_ in odd)
+    if are_few_and_small:
+        return True
+    if num_units > _MOST_UNEVEN_UNITS:
+        total_bytes = sum(input_.text_bytes for input_ in inputs)
+        divide_all(max(CHUNK_BYTES, total_bytes // _MOST_UNEVEN_UNITS))
+    return False
+
+
+def _fingerprint(inputs: list[Format], reader: Reader) -> str:
+    sampled = sorted(set(np.linspace(0, len(inputs) - 1, _SAMPLED_FILES).astype(int).tolist()))
+    samples = reader.map(lambda number: inputs[number].fingerprint(reader), sampled, _SAMPLED_FILES)
+    return keyed.digest([input_.fingerprint(None) for input_ in inputs], samples)

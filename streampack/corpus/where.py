@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from streampack import records
+from streampack.core import records
+from streampack.core.records import MISSING, BadRecord, Record
 from streampack.errors import DataError
-from streampack.records import MISSING, BadRecord, Record
 
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _NUMERAL = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
@@ -92,6 +92,8 @@ def _rounded_to_single(number: Any) -> Any:
 
 
 class Condition:
+    """One `[field, operator, value]`."""
+
     def __init__(self, field: str, name: str, operand: Any) -> None:
         self._field = field
         self._name = name

@@ -1,8 +1,11 @@
 """Files to records. A new format is one module, and one entry in FORMATS."""
 
+from streampack.config import Reading
+from streampack.custom import CustomFormat
 from streampack.formats.arrow import Arrow, Parquet
 from streampack.formats.base import Chunk, FileFormat, Format, Wanted
 from streampack.formats.compression import without_compression
+from streampack.formats.custom import Custom
 from streampack.formats.hdf5 import Hdf5
 from streampack.formats.jsonl import Json, JsonLines
 from streampack.formats.table import Table
@@ -10,7 +13,7 @@ from streampack.formats.tar import Tar
 from streampack.formats.text import PlainText
 from streampack.formats.wet import Wet
 
-__all__ = ["BY_EXTENSION", "Chunk", "FileFormat", "Format", "Wanted", "format_of"]
+__all__ = ["BY_EXTENSION", "Chunk", "FileFormat", "Format", "Wanted", "format_for", "format_of"]
 
 FORMATS = (JsonLines, Json, PlainText, Table, Parquet, Arrow, Tar, Wet, Hdf5)
 BY_EXTENSION: dict[str, type[FileFormat]] = {name: kind for kind in FORMATS for name in kind.extensions}
@@ -18,3 +21,11 @@ BY_EXTENSION: dict[str, type[FileFormat]] = {name: kind for kind in FORMATS for 
 
 def format_of(name: str) -> type[FileFormat] | None:
     return BY_EXTENSION.get(without_compression(name).lower().rpartition(".")[2])
+
+
+def format_for(name: str, reading: Reading) -> type[FileFormat] | None:
+    """As the settings say, or else as the name does."""
+    if isinstance(reading.format, CustomFormat):
+        endings = tuple(f".{extension.lower()}" for extension in reading.format.extensions)
+        return Custom if not endings or without_compression(name).lower().endswith(endings) else None
+    return format_of(f".{reading.format}" if reading.format else name)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from streampack import tokenized
+from streampack.core import tokenized
+from streampack.core.records import BadRecord, Record, Texts
+from streampack.core.tokens import offsets_of
 from streampack.errors import import_extra
 from streampack.formats.base import CHUNK_BYTES, Chunk, FileFormat, Wanted
-from streampack.records import BadRecord, Record, Texts
 from streampack.storage import ByteStream, Reader
-from streampack.tokens import offsets_of
 
 # Chunks are counted in rows, since how many bytes a batch takes in memory is pyarrow's business.
 _MOST_PARQUET_ROWS = 2048
@@ -84,7 +84,7 @@ def _record(row: Any) -> Record | BadRecord:
 
 
 class Parquet(_Columnar):
-    """A part is a run of row groups, or the whole file where files are too many to look into."""
+    """A unit is a run of row groups, or the whole file where files are too many to look into."""
 
     extensions = ("parquet", "pq")
     stored_name = "Parquet"
@@ -103,7 +103,7 @@ class Parquet(_Columnar):
         with self.reporting_damage(import_extra("pyarrow", "parquet").ArrowException):
             return reader.remember(self, lambda: self._open(reader).metadata)
 
-    def divide(self, part_bytes: int, reader: Reader | None) -> None:
+    def divide(self, unit_bytes: int, reader: Reader | None) -> None:
         import_extra("pyarrow.parquet", "parquet")
         import_extra("pyarrow", "parquet").array([])  # its first array imports pandas: not in the first batch
         self.text_bytes = 2 * self.file.size
@@ -112,23 +112,23 @@ class Parquet(_Columnar):
         metadata = self._metadata(reader)
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         offsets = offsets_of(np.array([group.total_byte_size for group in groups], np.int64))
-        _, firsts = np.unique(offsets[:-1] // part_bytes, return_index=True)
+        _, firsts = np.unique(offsets[:-1] // unit_bytes, return_index=True)
         self._first_groups = [*(firsts.tolist() or [0]), len(groups)]
-        self._part_bytes = np.diff(offsets[self._first_groups]).tolist()
-        self.num_parts, self.text_bytes = len(self._part_bytes), int(offsets[-1])
+        self._unit_bytes = np.diff(offsets[self._first_groups]).tolist()
+        self.num_units, self.text_bytes = len(self._unit_bytes), int(offsets[-1])
 
-    def part_bytes(self) -> list[float]:
-        return self._part_bytes if self._first_groups else super().part_bytes()
+    def unit_bytes(self) -> list[float]:
+        return self._unit_bytes if self._first_groups else super().unit_bytes()
 
-    def _groups(self, part: int, metadata: Any) -> range:
-        return range(*self._first_groups[part : part + 2]) if self._first_groups else range(metadata.num_row_groups)
+    def _groups(self, unit: int, metadata: Any) -> range:
+        return range(*self._first_groups[unit : unit + 2]) if self._first_groups else range(metadata.num_row_groups)
 
-    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         metadata = self._metadata(reader)
         with self.reporting_damage(import_extra("pyarrow", "parquet").ArrowException):
             file = self._open(reader, metadata)
             columns = self.columns(file.schema_arrow, wanted)
-            for number in self._groups(part, metadata):
+            for number in self._groups(unit, metadata):
                 group = metadata.row_group(number)
                 rows_that_fit = 2 * CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size)
                 rows = int(np.clip(rows_that_fit, 1, _MOST_PARQUET_ROWS))
@@ -140,10 +140,10 @@ class Parquet(_Columnar):
                     batches = _read_ahead(batches)
                 yield from self.chunks(batches, rows, wanted)
 
-    def locate(self, part: int, index: int, reader: Reader) -> str:
+    def locate(self, unit: int, index: int, reader: Reader) -> str:
         metadata = self._metadata(reader)
-        before = sum(metadata.row_group(number).num_rows for number in range(self._groups(part, metadata).start))
-        return super().locate(part, before + index, reader)
+        before = sum(metadata.row_group(number).num_rows for number in range(self._groups(unit, metadata).start))
+        return super().locate(unit, before + index, reader)
 
 
 def _may_repeat(group: Any) -> bool:
@@ -210,10 +210,10 @@ class Arrow(_Columnar):
     extensions = ("arrow", "feather")
     stored_name = "Arrow"
 
-    def divide(self, part_bytes: int, reader: Reader | None) -> None:
+    def divide(self, unit_bytes: int, reader: Reader | None) -> None:
         import_extra("pyarrow", "parquet")
 
-    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         arrow = import_extra("pyarrow", "parquet")
         with self.reporting_damage(arrow.ArrowException):
             size, options = self.file.size, arrow.ipc.IpcReadOptions(use_threads=False)

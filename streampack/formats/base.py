@@ -1,4 +1,4 @@
-"""What a format is: a file in parts that can be read alone, each as a series of chunks of records.
+"""What a format is: a file in units that can be read alone, each as a series of chunks of records.
 
 Chunks are cut by content, never by how the bytes happened to arrive. Saved cursors count on that.
 """
@@ -11,17 +11,18 @@ from typing import IO, NamedTuple, cast
 
 from isal import isal_zlib
 
-from streampack import keyed, naming
 from streampack.config import Reading
+from streampack.core import keyed, naming
+from streampack.core.records import BadRecord, Record, Texts
 from streampack.errors import DataError
 from streampack.formats.compression import DAMAGE, MAGIC_BYTES, Compression, found_compression, named_compression
-from streampack.records import BadRecord, Record, Texts
 from streampack.storage import ByteStream, File, Reader
 
 CHUNK_BYTES = 256 << 10
 ORDER = 2  # counts the changes to how a stream is ordered; a state keeps the one that it began with
 _INFLATION = 3  # about how much larger text is than its compressed form
 _SAMPLE_BYTES = 4 << 10
+_READ_WHOLE_BYTES = 64 << 10
 _CHECKSUM_READ_BYTES = 1 << 20
 
 # None stands for a line that holds no record, so that positions in a chunk stay line numbers.
@@ -29,6 +30,8 @@ Chunk = Texts | list[Record | BadRecord | None]
 
 
 class Wanted(NamedTuple):
+    """What the reader of a unit will use, so that a format can save itself the rest."""
+
     fields: tuple[str, ...] | None  # a format may leave the others out; None asks for all
     filtered: tuple[str, ...]  # the further fields that `where` looks at
     text_field: str | None  # set if this text is all that is needed, so that `Texts` will do
@@ -36,13 +39,16 @@ class Wanted(NamedTuple):
 
 
 class Format(ABC):
-    """One input."""
+    """One input of a source: a file, a shard, or records in memory."""
 
     name: str
+    file: File | None = None
     record_word = "record"  # what its users call one
-    num_parts = 1
+    num_units = 1
     text_bytes: int  # an estimate, made without reading it
-    has_even_parts = False  # whether all its parts hold about CHUNK_BYTES
+    has_even_units = False  # whether all its units hold about CHUNK_BYTES
+    gains_from_sharding = False
+    device: str | None = None  # on which its first batches are to be held and repeated
     has_nulls = True  # if not, a blank text stands for one
     text_field = "text"  # what its records call the text that the default `text_field` means
 
@@ -51,23 +57,27 @@ class Format(ABC):
         """The same for every path that leads to it."""
         return self.name, self.version
 
+    @property
+    def is_remote(self) -> bool:
+        return self.file is not None and not self.file.store.is_local
+
     @cached_property
     def partition(self) -> Mapping[str, str | None]:
         """The fields that its folders' names give to all its records."""
         return naming.partition_fields(self.name.partition("::")[0])
 
     @abstractmethod
-    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         """Start any remote read now, and do the rest of the work when iterated."""
 
-    def divide(self, part_bytes: int, reader: Reader | None) -> None:  # noqa: B027
-        """Choose its parts. `reader` is given if the inputs are few enough to look into each."""
+    def divide(self, unit_bytes: int, reader: Reader | None) -> None:  # noqa: B027
+        """Choose its units. `reader` is given if the inputs are few enough to look into each."""
 
-    def part_bytes(self) -> list[float]:
-        return [self.text_bytes / self.num_parts] * self.num_parts
+    def unit_bytes(self) -> list[float]:
+        return [self.text_bytes / self.num_units] * self.num_units
 
-    def locate(self, part: int, index: int, reader: Reader) -> str:
-        """Where a part's record is, in the terms of someone who has the file open."""
+    def locate(self, unit: int, index: int, reader: Reader) -> str:
+        """Where a unit's record is, in the terms of someone who has the file open."""
         return f"{self.record_word} {index + 1:,}"
 
     @abstractmethod
@@ -90,12 +100,16 @@ class Format(ABC):
 
 
 class FileFormat(Format):
+    """A file as some other tool wrote it."""
+
+    gains_from_sharding = True
+    file: File
     extensions: tuple[str, ...]
     stored_name: str  # in saved states, so it can never change
 
     def __init__(self, file: File, reading: Reading) -> None:
         self.file, self.reading, self.name = file, reading, file.name
-        self.compression = named_compression(reading.format or "") or named_compression(file.base_name)
+        self.compression = named_compression(reading.extension) or named_compression(file.base_name)
         self.text_bytes = file.size * (_INFLATION if self.compression else 1)
 
     @property
@@ -119,9 +133,13 @@ class FileFormat(Format):
 
     def fingerprint(self, reader: Reader | None) -> object:
         size = self.file.size
-        starts = (0, size // 2, max(0, size - _SAMPLE_BYTES)) if size > 16 * _SAMPLE_BYTES else ()
-        spans = [(start, start + _SAMPLE_BYTES) for start in starts] or [(0, size)]
-        samples = [reader.read(self.file, *span) for span in spans] if reader else []
+        if reader is None:
+            samples = []
+        elif size <= _READ_WHOLE_BYTES:
+            samples = [reader.read(self.file, 0, size)]
+        else:
+            starts = (0, size // 2, size - _SAMPLE_BYTES)
+            samples = [reader.read(self.file, start, start + _SAMPLE_BYTES) for start in starts]
         # An archive's member is not divided as the same file on a disk would be.
         kind = f"{self.stored_name} in an archive" if self.file.store.is_archive else self.stored_name
         return keyed.digest(kind, size, samples)
@@ -141,7 +159,7 @@ class FileFormat(Format):
 class SequentialFormat(FileFormat):
     """A format that is read from its start, through a decompressor if its name asks for one."""
 
-    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         return self._read(ByteStream(reader, self.file, 0, self.file.size), wanted, reader)
 
     def _read(self, stream: ByteStream, wanted: Wanted, reader: Reader) -> Iterator[Chunk]:

@@ -14,14 +14,16 @@ _FIELDS = {
 
 
 class Hdf5(FileFormat):
+    """A record is a row of each array."""
+
     extensions = ("hdf5", "h5")
     stored_name = "Hdf5"
     record_word = "row"
 
-    def divide(self, part_bytes: int, reader: Reader | None) -> None:
+    def divide(self, unit_bytes: int, reader: Reader | None) -> None:
         import_extra("h5py", "hdf5")
 
-    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         h5py = import_extra("h5py", "hdf5")
         with self.reporting_damage(KeyError), h5py.File(ByteStream(reader, self.file), rdcc_nbytes=8 << 20) as file:
             # Links and external storage would read files that the user never named.

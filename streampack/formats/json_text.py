@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 
-from streampack import records
+from streampack.core import records
 
 lenient = json.JSONDecoder()  # slower than msgspec, but takes NaN and lone surrogates
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -12,7 +12,7 @@ _LONGEST_LITERAL = 16  # an error this near the end may only be a number or a wo
 
 
 class JsonText:
-    """The unread part of a text, which grows until it holds a whole JSON value. Raises ValueError."""
+    """The unread rest of a text, which grows until it holds a whole JSON value. Raises ValueError."""
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:
         self._pieces = pieces

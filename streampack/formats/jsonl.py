@@ -8,12 +8,12 @@ from typing import IO
 
 import msgspec
 
-from streampack import records
+from streampack.core import records
+from streampack.core.records import BadRecord, Record
 from streampack.errors import DataError
 from streampack.formats.base import CHUNK_BYTES, Chunk, Wanted, chunked
 from streampack.formats.json_text import JsonText, lenient
 from streampack.formats.lines import LineFormat
-from streampack.records import BadRecord, Record
 from streampack.storage import Reader
 
 _decode = msgspec.json.Decoder(dict).decode
@@ -55,12 +55,14 @@ class _Lines(LineFormat):
 
 
 class JsonLines(_Lines):
+    """A record is a line."""
+
     extensions = ("jsonl", "ndjson", "jsonlines")
     stored_name = "JsonLines"
 
-    def divide(self, part_bytes: int, reader: Reader | None) -> None:
-        super().divide(part_bytes, reader)
-        if reader and self.num_parts > 1:  # the first part may be the last to be read
+    def divide(self, unit_bytes: int, reader: Reader | None) -> None:
+        super().divide(unit_bytes, reader)
+        if reader and self.num_units > 1:  # the first unit may be the last to be read
             self.checked_start(self.head(reader))
 
     def checked_start(self, piece: bytes) -> bytes:
@@ -81,12 +83,12 @@ class Json(_Lines):
     stored_name = "Json"
     _is_lines = True
 
-    def divide(self, part_bytes: int, reader: Reader | None) -> None:
+    def divide(self, unit_bytes: int, reader: Reader | None) -> None:
         if reader and self.is_seekable:
             head = self.head(reader).removeprefix(codecs.BOM_UTF8)
             self._is_lines = not _spans_lines(head) and self._records_key(head) is None
             if self._is_lines:
-                super().divide(part_bytes, reader)
+                super().divide(unit_bytes, reader)
 
     def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         stream = self.as_utf8(stream)
@@ -163,8 +165,8 @@ class Json(_Lines):
                     "Save the records that you mean as a file of their own."
                 )
 
-    def locate(self, part: int, index: int, reader: Reader) -> str:
-        return super().locate(part, index, reader) if self._is_lines else f"record {index + 1:,}"
+    def locate(self, unit: int, index: int, reader: Reader) -> str:
+        return super().locate(unit, index, reader) if self._is_lines else f"record {index + 1:,}"
 
 
 def _spans_lines(head: bytes) -> bool:

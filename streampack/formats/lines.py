@@ -1,4 +1,4 @@
-"""What the formats with one record a line share: decoding, and parts that are byte ranges."""
+"""What the formats with one record a line share: decoding, and units that are byte ranges."""
 
 import codecs
 import io
@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import IO
 
-from streampack import records
+from streampack.core import records
 from streampack.errors import DataError
 from streampack.formats.base import CHUNK_BYTES, Chunk, SequentialFormat, Wanted
 from streampack.formats.compression import found_compression
@@ -83,21 +83,21 @@ class LineFormat(TextFormat):
     @abstractmethod
     def parse_lines(self, lines: list[bytes], wanted: Wanted) -> Chunk: ...
 
-    def divide(self, part_bytes: int, reader: Reader | None) -> None:
+    def divide(self, unit_bytes: int, reader: Reader | None) -> None:
         if self.is_utf8 and self.is_seekable:
-            self.num_parts = max(1, round(self.file.size / part_bytes))
-            self.has_even_parts = 2 * self.file.size >= part_bytes
+            self.num_units = max(1, round(self.file.size / unit_bytes))
+            self.has_even_units = 2 * self.file.size >= unit_bytes
 
-    def _start(self, part: int) -> int:
-        return self.file.size * part // self.num_parts
+    def _start(self, unit: int) -> int:
+        return self.file.size * unit // self.num_units
 
-    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
-        if self.num_parts == 1:
-            return super().open(part, reader, wanted)
-        return (self.parse_piece(piece, wanted) for piece in self._pieces_of(part, reader))
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+        if self.num_units == 1:
+            return super().open(unit, reader, wanted)
+        return (self.parse_piece(piece, wanted) for piece in self._pieces_of(unit, reader))
 
-    def _pieces_of(self, part: int, reader: Reader) -> Iterator[bytes]:
-        start, stop = max(0, self._start(part) - 1), self._start(part + 1)
+    def _pieces_of(self, unit: int, reader: Reader) -> Iterator[bytes]:
+        start, stop = max(0, self._start(unit) - 1), self._start(unit + 1)
         return self._pieces_until(ByteStream(reader, self.file, start, stop + _USUAL_LINE_BYTES), stop)
 
     def _pieces_until(self, stream: ByteStream, stop: int) -> Iterator[bytes]:
@@ -116,14 +116,14 @@ class LineFormat(TextFormat):
     def parse_piece(self, piece: bytes, wanted: Wanted) -> Chunk:
         return self.parse_lines(split_lines(piece), wanted)
 
-    def locate(self, part: int, index: int, reader: Reader) -> str:
-        start = self._start(part)
+    def locate(self, unit: int, index: int, reader: Reader) -> str:
+        start = self._start(unit)
         if start > _MOST_COUNTED_BYTES:
             return f"line {index + 1:,} of those that start at or after byte {start:,}"
-        counts = reader.remember((self, "lines"), dict[int, int])  # by part, as far as they have been needed
-        for earlier in set(range(part)) - counts.keys():
+        counts = reader.remember((self, "lines"), dict[int, int])  # by unit, as far as they have been needed
+        for earlier in set(range(unit)) - counts.keys():
             counts[earlier] = sum(len(split_lines(piece)) for piece in self._pieces_of(earlier, reader))
-        return f"line {sum(counts[earlier] for earlier in range(part)) + index + 1:,}"
+        return f"line {sum(counts[earlier] for earlier in range(unit)) + index + 1:,}"
 
 
 def split_lines(piece: bytes) -> list[bytes]:

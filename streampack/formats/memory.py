@@ -8,31 +8,34 @@ from urllib.parse import parse_qsl
 import msgspec
 import numpy as np
 
-from streampack import keyed
-from streampack.config import Natural, convert
+from streampack.config.convert import convert
+from streampack.config.schema import Natural
+from streampack.core import keyed
+from streampack.core.records import Record
+from streampack.core.tokens import Tokens, offsets_of, ranges
 from streampack.errors import ConfigError
 from streampack.formats.base import CHUNK_BYTES, Chunk, Format, Wanted
 from streampack.packing.base import Positive
-from streampack.records import Record
 from streampack.storage import Reader
-from streampack.tokens import Tokens, offsets_of, ranges
 
 SYNTHETIC = "synthetic://"
 _SAMPLED = 1024
 
 
 class _Indexed(Format):
-    has_even_parts = True
+    """Records that can be had by their index, in units of even size."""
+
+    has_even_units = True
 
     def __init__(self, num_records: int, text_bytes: int) -> None:
         self.num_records, self.text_bytes = num_records, text_bytes
-        self.num_parts = int(np.clip(round(text_bytes / CHUNK_BYTES), 1, num_records))
+        self.num_units = int(np.clip(round(text_bytes / CHUNK_BYTES), 1, num_records))
 
-    def span(self, part: int) -> range:
-        return range(self.num_records * part // self.num_parts, self.num_records * (part + 1) // self.num_parts)
+    def span(self, unit: int) -> range:
+        return range(self.num_records * unit // self.num_units, self.num_records * (unit + 1) // self.num_units)
 
-    def locate(self, part: int, index: int, reader: Reader) -> str:
-        return f"index {self.span(part)[index]}"
+    def locate(self, unit: int, index: int, reader: Reader) -> str:
+        return f"index {self.span(unit)[index]}"
 
 
 class InMemory(_Indexed):
@@ -54,11 +57,11 @@ class InMemory(_Indexed):
         self._fingerprint = keyed.digest(len(items), sample)
         super().__init__(len(items), sum(map(len, sample)) * len(items) // len(sample))
 
-    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
-        yield self._records(part)
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+        yield self._records(unit)
 
-    def _records(self, part: int) -> Chunk:
-        span = self.span(part)
+    def _records(self, unit: int) -> Chunk:
+        span = self.span(unit)
         if hasattr(self._items, "column_names"):  # a Dataset is fast only by slices, which come as columns
             columns: Any = self._items[span.start : span.stop]
             return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -82,8 +85,8 @@ class InMemory(_Indexed):
 
     def checksum(self, reader: Reader) -> int:
         found = 0
-        for part in range(self.num_parts):
-            found = zlib.crc32(msgspec.msgpack.encode(self._records(part), enc_hook=_plain, order="sorted"), found)
+        for unit in range(self.num_units):
+            found = zlib.crc32(msgspec.msgpack.encode(self._records(unit), enc_hook=_plain, order="sorted"), found)
         return found
 
 
@@ -110,14 +113,17 @@ class SyntheticOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Synthetic(_Indexed):
+    """Random documents of these ids."""
+
     name = SYNTHETIC
 
     def __init__(self, url: str, vocabulary: np.ndarray) -> None:
         self.options, self._vocabulary = SyntheticOptions.parse(url), vocabulary
+        self.device = self.options.device
         super().__init__(self.options.documents, 4 * self.options.documents * self.options.length)
 
-    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
-        span, length, seed = self.span(part), self.options.length, self.options.seed
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+        span, length, seed = self.span(unit), self.options.length, self.options.seed
         numbers = np.arange(span.start, span.stop)
         lengths = 1 + (keyed.uniform(keyed.key(seed, "lengths"), numbers) * (2 * length - 1)).astype(np.int64)
         bits = keyed.hashes(keyed.key(seed, "tokens"), ranges(numbers * 2 * length, lengths))

@@ -1,12 +1,12 @@
-"""streampack's own shards. A part is a block, which one ranged read fetches."""
+"""streampack's own shards. A unit is a block, which one ranged read fetches."""
 
 import os
 from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
 
+from streampack.core.records import Record, Texts
 from streampack.formats.base import Chunk, Format, Wanted
-from streampack.records import Record, Texts
 from streampack.shards import blocks
 from streampack.shards.frames import SeekTable, table_bytes
 from streampack.shards.manifest import ShardEntry
@@ -14,13 +14,16 @@ from streampack.storage import File, Reader, Store
 
 
 class Shard(Format):
-    has_even_parts = True
+    """One shard of a corpus that has a manifest."""
+
+    file: File
+    has_even_units = True
 
     def __init__(self, store: Store, folder: str, entry: ShardEntry, text_field: str) -> None:
         self.file = File(store, store.join(folder, entry.name), entry.num_bytes, None)
         self.entry, self.text_field = entry, text_field
         self._folder = os.path.realpath(folder) if store.is_local else store.name(folder)
-        self.num_parts, self.text_bytes = entry.num_blocks, entry.text_bytes
+        self.num_units, self.text_bytes = entry.num_blocks, entry.text_bytes
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -30,26 +33,26 @@ class Shard(Format):
     def identity(self) -> Hashable:
         return self._folder, self.entry.name
 
-    def open(self, part: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         table = reader.remembered(self)
         if table is None:
-            return self._read(part, reader.ahead(self.file, lambda: self._fetch(part, reader)), wanted)
-        start, stop = table.span(part)
+            return self._read(unit, reader.ahead(self.file, lambda: self._fetch(unit, reader)), wanted)
+        start, stop = table.span(unit)
         frame = reader.read_ahead(self.file, start, stop, self.entry.sha256)
-        return self._read(part, lambda: (table, frame()), wanted)
+        return self._read(unit, lambda: (table, frame()), wanted)
 
     def seek_table(self, data: bytes) -> SeekTable:
         return SeekTable(data, self.entry.table_crc32, self.name, self.entry.name.endswith(".zst"))
 
-    def _fetch(self, part: int, reader: Reader) -> tuple[SeekTable, bytes]:
+    def _fetch(self, unit: int, reader: Reader) -> tuple[SeekTable, bytes]:
         file, identity = self.file, self.entry.sha256
-        start = file.size - table_bytes(self.num_parts)
+        start = file.size - table_bytes(self.num_units)
         table = reader.remember(self, lambda: self.seek_table(reader.read(file, start, file.size, identity)))
-        return table, reader.read(file, *table.span(part), identity)
+        return table, reader.read(file, *table.span(unit), identity)
 
-    def _read(self, part: int, fetch: Callable[[], tuple[SeekTable, bytes]], wanted: Wanted) -> Iterator[Chunk]:
+    def _read(self, unit: int, fetch: Callable[[], tuple[SeekTable, bytes]], wanted: Wanted) -> Iterator[Chunk]:
         table, frame = fetch()
-        block = table.open_frame(part, frame)
+        block = table.open_frame(unit, frame)
         texts = blocks.unpack_texts(block)
         if wanted.text_field in ("text", self.text_field) and all(texts):
             yield Texts(texts)
@@ -61,9 +64,9 @@ class Shard(Format):
                 record.setdefault("text", record[self.text_field])
         yield list(records)
 
-    def locate(self, part: int, index: int, reader: Reader) -> str:
-        table, frame = self._fetch(part, reader)
-        block = table.open_frame(part, frame)
+    def locate(self, unit: int, index: int, reader: Reader) -> str:
+        table, frame = self._fetch(unit, reader)
+        block = table.open_frame(unit, frame)
         identifier = msgspec.json.decode(blocks.unpack_fields(block)[index]).get("id")
         return f"sample {blocks.sample_key(block, index)}" + ("" if identifier is None else f" (id {identifier})")
 

@@ -5,13 +5,13 @@ import io
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import IO
+from typing import IO, NamedTuple
 
-from streampack import records
+from streampack.core import records
+from streampack.core.records import OTHER_CONTENT, BadRecord, Record
 from streampack.errors import DataError
 from streampack.formats.base import Chunk, Wanted, chunked
 from streampack.formats.lines import TextFormat
-from streampack.records import OTHER_CONTENT, BadRecord, Record
 from streampack.storage import Reader
 
 _SEPARATORS = ",\t;|"
@@ -20,7 +20,15 @@ _OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
 _CLOSED_CELL = re.compile(_OPEN_CELL.pattern + '"')
 
 
+class _Header(NamedTuple):
+    row: int
+    separator: str
+    names: list[str]
+
+
 class Table(TextFormat):
+    """A row under the header is a record, all of whose values are text."""
+
     extensions = ("csv", "tsv")
     stored_name = "Table"
     record_word = "row"
@@ -56,21 +64,21 @@ class Table(TextFormat):
             message = f"{self.name}, row {num_rows + 1:,}: {error}. The file is cut, or a quote is not closed."
             raise DataError(message) from None
 
-    def _header(self, head: list[str], fields: tuple[str, ...]) -> tuple[int, str, list[str]]:
-        usual = "\t" if ".tsv" in f"{self.name}.{self.reading.format}".lower() else ","
+    def _header(self, head: list[str], fields: tuple[str, ...]) -> _Header:
+        usual = "\t" if ".tsv" in f"{self.name}.{self.reading.extension}".lower() else ","
         separators = self.reading.separator or usual + _SEPARATORS
-        candidates = [(number, s, _names(line, s)) for number, line in enumerate(head) for s in separators]
+        candidates = [_Header(row, own, _names(line, own)) for row, line in enumerate(head) for own in separators]
         asked = set(map(str.lower, fields))
-        naming = [header for header in candidates if not asked.isdisjoint(map(str.lower, header[2]))]
+        naming = [header for header in candidates if not asked.isdisjoint(map(str.lower, header.names))]
         if not naming:
-            widest = max(candidates, key=lambda header: (len(header[2]) > 1, -header[0], len(header[2])))
+            widest = max(candidates, key=lambda header: (len(header.names) > 1, -header.row, len(header.names)))
             if self.reading.transform:  # which may make the field
                 return widest
-            raise DataError(f"{self.name}: {records.no_such_field(fields[0], 'text_field', widest[2])}")
-        number, separator, names = naming[0]
-        for field in (field for field in fields if names.count(field) > 1):
-            raise DataError(f"{self.name} has more than one column called `{field}`; rename the others")
-        return number, separator, names
+            raise DataError(f"{self.name}: {records.no_such_field(fields[0], 'text_field', widest.names)}")
+        header = naming[0]
+        if repeated := [field for field in fields if header.names.count(field) > 1]:
+            raise DataError(f"{self.name} has more than one column called `{repeated[0]}`; rename the others")
+        return header
 
     def _record(self, names: list[str], cells: list[str]) -> Record | BadRecord | None:
         if not any(cell.strip() for cell in cells):
@@ -99,7 +107,8 @@ def _tab_rows(lines: Iterator[str], num_columns: int) -> Iterator[list[str]]:
         cells = line.rstrip("\r\n").split("\t")
         if is_quoted and '"' in line and len(cells) == num_columns:
             is_open = _OPEN_CELL.fullmatch(cells[-1])
-            is_quoted = all('"' not in c or _CLOSED_CELL.fullmatch(c) for c in cells[: -1 if is_open else None])
+            whole_cells = cells[:-1] if is_open else cells
+            is_quoted = all('"' not in cell or _CLOSED_CELL.fullmatch(cell) for cell in whole_cells)
             if is_quoted and is_open:
                 ahead.append(following := next(lines, ""))
                 is_quoted = '"' in following or num_columns == 1 or following.count("\t") != num_columns - 1

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
 
-from streampack import naming, records
+from streampack.core import naming, records
+from streampack.core.records import BadRecord, Record
 from streampack.errors import DataError
 from streampack.formats.base import Chunk, SequentialFormat, Wanted, chunked
 from streampack.formats.compression import named_compression, without_compression
 from streampack.formats.jsonl import parse_record
 from streampack.formats.tar_members import members
-from streampack.records import BadRecord, Record
 from streampack.storage import ByteStream, Reader
 
 log = logging.getLogger("streampack")
@@ -50,11 +50,13 @@ class _PassedOver:
 
 
 class Tar(SequentialFormat):
+    """A record is a sample: the members that share a key."""
+
     extensions = ("tar", "tgz")
     stored_name = "Tar"
     _has_logged = False
 
-    def divide(self, part_bytes: int, reader: Reader | None) -> None:
+    def divide(self, unit_bytes: int, reader: Reader | None) -> None:
         import webdataset  # noqa: F401  it loads torch, which is slow enough to keep out of the first batch
 
     def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:

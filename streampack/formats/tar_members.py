@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
-from streampack import records
+from streampack.core import records
 
 _BLOCK_BYTES = 512
 _BLANK = bytes(_BLOCK_BYTES)

@@ -4,22 +4,24 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import IO
 
-from streampack import records
+from streampack.core import records
+from streampack.core.records import BadRecord, Record, Texts
 from streampack.formats.base import Chunk, Wanted
 from streampack.formats.lines import LineFormat
-from streampack.records import BadRecord, Record, Texts
 from streampack.storage import Reader
 
 _BLANK_LINES = re.compile(rb"\n(?:[ \t]*\n)+")
 
 
 class PlainText(LineFormat):
+    """Its records have only a `text`."""
+
     extensions = ("txt", "text", "md", "raw", "tokens")
     stored_name = "PlainText"
 
-    def divide(self, part_bytes: int, reader: Reader | None) -> None:
+    def divide(self, unit_bytes: int, reader: Reader | None) -> None:
         if self.reading.document == "line":
-            super().divide(part_bytes, reader)
+            super().divide(unit_bytes, reader)
 
     def parse_lines(self, lines: list[bytes], wanted: Wanted) -> Chunk:
         if wanted.text_field == "text":
@@ -47,7 +49,9 @@ class PlainText(LineFormat):
         held = bytearray()
         for piece in pieces:
             # The line end before the piece is put back, so that a blank line at its start is seen.
-            piece = b"\n" + piece + b"\n" * (by_paragraph and not piece.endswith(b"\n"))
+            piece = b"\n" + piece
+            if by_paragraph and not piece.endswith(b"\n"):
+                piece += b"\n"
             first, *rest = _BLANK_LINES.split(piece) if by_paragraph else [piece]
             held += first[1:]
             if len(held) > records.MAX_DOCUMENT_BYTES:
@@ -58,7 +62,7 @@ class PlainText(LineFormat):
         if held or not by_paragraph:
             yield [bytes(held).removesuffix(b"\n") if by_paragraph else bytes(held)]
 
-    def locate(self, part: int, index: int, reader: Reader) -> str:
+    def locate(self, unit: int, index: int, reader: Reader) -> str:
         if self.reading.document == "line":
-            return super().locate(part, index, reader)
+            return super().locate(unit, index, reader)
         return f"paragraph {index + 1:,}" if self.reading.document == "paragraph" else "its text"

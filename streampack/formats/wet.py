@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import IO
 
-from streampack import records
+from streampack.core import records
+from streampack.core.records import BadRecord, Record
 from streampack.formats.base import Chunk, SequentialFormat, Wanted, chunked
-from streampack.records import BadRecord, Record
 from streampack.storage import Reader
 
 _FIELDS = {
@@ -18,6 +18,8 @@ _MOST_HEADER_BYTES = 1 << 20
 
 
 class Wet(SequentialFormat):
+    """A record is a page."""
+
     extensions = ("wet",)
     stored_name = "Wet"
 

@@ -6,22 +6,27 @@ from functools import partial
 
 import numpy as np
 
-from streampack import keyed
-from streampack.corpus import Kept
+from streampack.core import keyed
+from streampack.core.tokens import DOCUMENT, Tokens, divide_up
+from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import nothing_kept
+from streampack.lanes import count
+from streampack.lanes.lane import Lanes
 from streampack.packing.base import Packed
+from streampack.packing.whole import PaddedRows
 from streampack.sharder.executors import runner
 from streampack.storage import Reader
-from streampack.stream import count
-from streampack.stream.lane import Lanes
-from streampack.tokens import DOCUMENT, Tokens
 
 _SAMPLED_BYTES = 16 << 20
 _SAMPLED_UNITS = 8  # at least, if each is read only in part
+_RECORD_BYTES = 100  # what a record counts for, so that a strict filter too ends the sample
+_TASKS_PER_WORKER = 4
 
 
 @dataclass
 class Survey:
+    """What was found in a source, or in a sample of it."""
+
     counts: Counter[str] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)  # documents by their tokens' bit length
     scale: float = 1  # from what was counted to one epoch
@@ -31,24 +36,29 @@ class Survey:
 class _SurveyedLanes(Lanes):
     found: Survey = field(default_factory=Survey)
 
-    def tokenize(self, part: Kept) -> tuple[Tokens, np.ndarray]:
-        tokens, kept = super().tokenize(part)
-        self.found.lengths.update(np.frexp(tokens.lengths)[1].tolist())
-        self.found.counts.update(documents=len(kept), tokens=int(tokens.offsets[-1]))
-        return tokens, kept
+    def tokenize(self, chunk: DocumentChunk) -> tuple[Tokens, np.ndarray]:
+        tokens, owners = super().tokenize(chunk)
+        _, bit_lengths = np.frexp(tokens.lengths)
+        self.found.lengths.update(bit_lengths.tolist())
+        self.found.counts.update(documents=len(owners), tokens=int(tokens.offsets[-1]))
+        return tokens, owners
 
-    def pack(self, part: Kept, tick: int, reader: Reader) -> Packed:
-        packed, stride = super().pack(part, tick, reader), self.recipe.ticks_per_row
-        ids, row_offsets = getattr(packed, "ids", packed), getattr(packed, "offsets", None)
+    def pack(self, chunk: DocumentChunk, tick: int, reader: Reader) -> Packed:
+        packed = super().pack(chunk, tick, reader)
+        ids = packed.ids if isinstance(packed, PaddedRows) else packed[:]
         if self.recipe.packing.keeps_documents_whole or not len(packed):
-            cut = part.counts["split_documents"] + part.counts["truncated_documents"]
+            num_cut = chunk.counts["split_documents"] + chunk.counts["truncated_documents"]
         else:
-            edges = np.append(np.flatnonzero(ids >= DOCUMENT), len(ids))  # type: ignore[operator]
-            ends = np.stack([edges[:-1], edges[1:] - 1])
-            rows = (tick + ends) // stride if row_offsets is None else row_offsets.searchsorted(ends, "right")
-            cut = int(np.count_nonzero(rows[0] != rows[1]))
-        self.found.counts.update(part.counts, ticks=len(packed), packed_tokens=len(ids), cut_documents=cut)
+            edges = np.append(np.flatnonzero(ids >= DOCUMENT), len(ids))
+            first_rows, last_rows = (self._rows_of(packed, tick, places) for places in (edges[:-1], edges[1:] - 1))
+            num_cut = int(np.count_nonzero(first_rows != last_rows))
+        self.found.counts.update(chunk.counts, ticks=len(packed), packed_tokens=len(ids), cut_documents=num_cut)
         return packed
+
+    def _rows_of(self, packed: Packed, tick: int, places: np.ndarray) -> np.ndarray:
+        if isinstance(packed, PaddedRows):
+            return packed.offsets.searchsorted(places, "right")
+        return (tick + places) // self.recipe.ticks_per_row
 
 
 def _count(lanes: Lanes, numbers: range) -> tuple[list[count.LaneCount], Survey]:
@@ -60,8 +70,10 @@ def _count(lanes: Lanes, numbers: range) -> tuple[list[count.LaneCount], Survey]
 def exact(lanes: Lanes, workers: int) -> Survey:
     """It also caches the count that a pass by `epochs` needs."""
     lanes = replace(lanes, epochs=lanes.epochs or 1)
-    num_lanes, counted, total = lanes.layout.num_lanes, [], Survey(scale=1 / (lanes.epochs or 1))
-    each = -(-num_lanes // (4 * workers))
+    num_lanes = lanes.grid.num_lanes
+    counted = []
+    total = Survey(scale=1 / (lanes.epochs or 1))
+    each = divide_up(num_lanes, _TASKS_PER_WORKER * workers)
     shares = [range(first, min(first + each, num_lanes)) for first in range(0, num_lanes, each)]
     with runner(min(workers, len(shares))) as run, count.progress_bar(lanes) as progress:
         for lane_counts, found in run(partial(_count, lanes, share) for share in shares):
@@ -74,30 +86,38 @@ def exact(lanes: Lanes, workers: int) -> Survey:
 
 
 def estimate(lanes: Lanes, reader: Reader) -> Survey:
-    units, surveyed = lanes.source.units, _SurveyedLanes.like(lanes)
-    sample, share, num_bytes = list[Kept](), 0.0, 0
-    for position in range(len(units)):
-        unit = keyed.permuted(lanes.key, len(units), position)
-        reader.take_counts()
-        read, fraction = 0, 1.0
-        for kept in lanes.source.documents.open(unit, reader):
-            sample.append(kept)
-            read += int(kept.sizes.sum()) + 100 * kept.counts["records"]
-            source, _ = units.find(unit)
-            # A whole file may be far larger than the sample. What has been read of it stands for the rest.
-            if (
-                read > _SAMPLED_BYTES / min(_SAMPLED_UNITS, len(units))
-                and source.num_parts == 1
-                and reader.counts["bytes_used"]
-            ):
-                fraction = min(1, reader.counts["bytes_used"] / source.file.size)  # type: ignore[attr-defined]
-                break
-        share += fraction * (1 / len(units) if units.sizes is None else units.sizes[unit] / units.sizes.sum())
-        if (num_bytes := num_bytes + read) >= _SAMPLED_BYTES:
-            break
+    surveyed = _SurveyedLanes.like(lanes)
+    sample, share = _sample(lanes, reader)
     tick = 0
-    for part in surveyed.shuffled(Kept.join(sample), lanes.key):
-        tick += len(surveyed.pack(part, tick, reader))
+    for chunk in surveyed.slices_of(sample, lanes.key):
+        tick += len(surveyed.pack(chunk, tick, reader))
     if not tick:
         raise nothing_kept(surveyed.found.counts, f"a sample of {lanes.source.description}")
     return replace(surveyed.found, scale=round(1 / share, 9))
+
+
+def _sample(lanes: Lanes, reader: Reader) -> tuple[DocumentChunk, float]:
+    """The documents of some random units, and the share of the source that they stand for."""
+    units = lanes.source.units
+    most_unit_bytes = _SAMPLED_BYTES / min(_SAMPLED_UNITS, len(units))
+    chunks: list[DocumentChunk] = []
+    share = 0.0
+    total_bytes = 0
+    for position in range(len(units)):
+        unit = keyed.permuted(lanes.key, len(units), position)
+        input_, _ = units.find(unit)
+        reader.take_counts()
+        unit_bytes = 0
+        fraction = 1.0
+        for chunk in lanes.source.documents.open(unit, reader):
+            chunks.append(chunk)
+            unit_bytes += int(chunk.sizes.sum()) + _RECORD_BYTES * chunk.counts["records"]
+            # A whole file may be far larger than the sample. What has been read of it stands for the rest.
+            if unit_bytes > most_unit_bytes and input_.file and input_.num_units == 1 and reader.counts["bytes_used"]:
+                fraction = min(1, reader.counts["bytes_used"] / input_.file.size)
+                break
+        share += fraction * (1 / len(units) if units.sizes is None else units.sizes[unit] / units.sizes.sum())
+        total_bytes += unit_bytes
+        if total_bytes >= _SAMPLED_BYTES:
+            break
+    return DocumentChunk.join(chunks), share

@@ -4,7 +4,7 @@ The lanes run as ever, but on 64-bit tokens whose upper half numbers them. So wh
 with a token, its number goes along, and tracing costs training nothing.
 """
 
-from bisect import bisect_right
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -12,11 +12,15 @@ from threading import Lock
 
 import numpy as np
 
-from streampack.corpus import Kept
-from streampack.stream.lane import Lanes
-from streampack.stream.schedule import Schedule
-from streampack.stream.seek import first_step
-from streampack.tokens import ID_MASK, Tokens
+from streampack.core.tokens import ID_MASK, Tokens
+from streampack.corpus import DocumentChunk
+from streampack.delivery.deliver import EMPTY
+from streampack.delivery.seek import first_step
+from streampack.lanes.lane import Lanes
+from streampack.schedule.stream import Stream
+from streampack.storage import Reader
+
+_NUMBER_SHIFT = 32
 
 
 @dataclass(frozen=True)
@@ -43,39 +47,39 @@ class _NumberedLanes(Lanes):
     def __post_init__(self) -> None:
         self._lock = Lock()
 
-    def tokenize(self, part: Kept) -> tuple[Tokens, np.ndarray]:
-        tokens, kept = super().tokenize(part)
+    def tokenize(self, chunk: DocumentChunk) -> tuple[Tokens, np.ndarray]:
+        tokens, owners = super().tokenize(chunk)
         with self._lock:
             first = self.firsts[-1]
             self.firsts += (first + tokens.offsets[1:]).tolist()
-            self.origins += part.origins[kept].tolist()
+            self.origins += chunk.origins[owners].tolist()
         numbers = np.arange(first, first + len(tokens.ids), dtype=np.uint64)
-        return tokens.only(numbers << 32 | tokens.ids, tokens.lengths), kept
+        return tokens.only(numbers << _NUMBER_SHIFT | tokens.ids, tokens.lengths), owners
 
-
-def trace(schedule: Schedule, slots: list[int] | None = None) -> list[Segment]:
-    """Of the step at which the schedule starts: these slots, or all of this rank's."""
-    schedule, segments = copy(schedule), []
-    numbered = [_NumberedLanes.like(lanes) for lanes in schedule.lanes]
-    schedule.lanes = list(numbered)
-    setup, step = schedule.setup, schedule.start.step
-    rows = [
-        found for d in first_step(schedule) for found in zip(d.slots.tolist(), d.sources.tolist(), d.rows, strict=True)
-    ]
-    with setup.reader() as reader:
-        for slot, source, row in rows:
-            if source < 0 or (slots is not None and slot not in slots):
+    def segments(self, step: int, slot: int, row: np.ndarray, reader: Reader) -> Iterator[Segment]:
+        numbers = (row >> _NUMBER_SHIFT).astype(np.int64)
+        documents = np.searchsorted(self.firsts, numbers, "right") - 1
+        breaks = np.flatnonzero((np.diff(numbers) != 1) | (np.diff(documents) != 0)) + 1
+        for start, stop in pairwise([0, *breaks.tolist(), len(row)]):
+            if numbers[start] == 0:  # BOS, EOS and padding have no number
                 continue
-            lanes, row = numbered[source], row[: setup.config.seq_len]
-            numbers = (row >> 32).astype(np.int64)
-            documents = np.searchsorted(lanes.firsts, numbers, "right")
-            breaks = np.flatnonzero((np.diff(numbers) != 1) | (np.diff(documents) != 0)) + 1
-            for start, stop in pairwise([0, *breaks.tolist(), len(row)]):
-                if first := int(numbers[start]):  # framing and padding have no number
-                    document = bisect_right(lanes.firsts, first) - 1
-                    file, record = lanes.source.documents.locate(lanes.origins[document], reader)
-                    where = lanes.source.name, file, record
-                    offset = first - lanes.firsts[document]
-                    text = setup.recipe.tokenizer.decode((row[start:stop] & ID_MASK).tolist())
-                    segments.append(Segment(step, slot, start, stop, *where, offset, offset + stop - start, text))
+            document = int(documents[start])
+            file, record = self.source.documents.locate(self.origins[document], reader)
+            offset = int(numbers[start]) - self.firsts[document]
+            text = self.recipe.tokenizer.decode((row[start:stop] & ID_MASK).tolist())
+            yield Segment(step, slot, start, stop, self.source.name, file, record, offset, offset + stop - start, text)
+
+
+def trace(stream: Stream, slots: list[int] | None = None) -> list[Segment]:
+    """Of the step at which the stream starts: these slots, or all of this rank's."""
+    numbered = [_NumberedLanes.like(lanes) for lanes in stream.lanes]
+    stream = copy(stream)
+    stream.lanes = list(numbered)
+    segments: list[Segment] = []
+    with stream.setup.reader() as reader:
+        for delivery in first_step(stream):
+            rows = delivery.rows[:, : delivery.plan.shape.seq_len]
+            for slot, source, row in zip(delivery.slots.tolist(), delivery.sources.tolist(), rows, strict=True):
+                if source != EMPTY and (slots is None or slot in slots):
+                    segments += numbered[source].segments(stream.start.step, slot, row, reader)
     return segments

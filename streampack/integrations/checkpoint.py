@@ -12,7 +12,7 @@ class Checkpointable:
         self.dataset = dataset
 
     def state_dict(self) -> dict[str, Any]:
-        return self.dataset.gather_state_dict()
+        return dict(self.dataset.gather_state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.dataset.load_state_dict(state)

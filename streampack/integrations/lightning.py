@@ -6,11 +6,11 @@ from typing import Any
 
 import lightning
 
-from streampack import naming
-from streampack.config_file import ConfigFile
+from streampack.config.file import ConfigFile
+from streampack.core import naming
 from streampack.dataset import PackedDataset
 from streampack.errors import NoSuchSplit, StateError
-from streampack.integrations.run import Batches, Run, TrainingBatches, require_position
+from streampack.integrations.run import Batches, TrainingBatches, TrainingRun, require_position
 
 Datasets = PackedDataset | list[PackedDataset] | Mapping[str, PackedDataset] | None
 
@@ -30,13 +30,13 @@ class DataModule(lightning.LightningDataModule):
         super().__init__()
         self._source = source
         self._loader_options = loader_options
-        self._run: Run | None = None
+        self._run: TrainingRun | None = None
         self._saved: dict[str, Any] | None = None
         self._loaders: dict[int, Any] = {}
         self.datasets: dict[str, Any] = {}
 
     @property
-    def position(self) -> dict[str, int]:
+    def position(self) -> dict[str, Any]:
         """The data-parallel `rank` and `world_size`, as the strategy has them."""
         found = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         return {"rank": found["rank"], "world_size": found["num_replicas"]}
@@ -96,7 +96,7 @@ class DataModule(lightning.LightningDataModule):
         if stage == "fit":
             self._prepare_fit()
 
-    def _current_run(self) -> Run:
+    def _current_run(self) -> TrainingRun:
         if self._run is None:  # a subclass has a `setup` of its own
             self._prepare_fit()
         assert self._run is not None
@@ -106,7 +106,7 @@ class DataModule(lightning.LightningDataModule):
         trainer = self.trainer
         self._saved = None
         if self._run is None:
-            self._run = Run(self._datasets(naming.TRAIN), trainer.accumulate_grad_batches)
+            self._run = TrainingRun(self._datasets(naming.TRAIN), trainer.accumulate_grad_batches)
         run = self._run
         is_continued = any(isinstance(callback, _Resuming) for callback in trainer.callbacks)
         if not is_continued:
@@ -119,7 +119,7 @@ class DataModule(lightning.LightningDataModule):
         trainer.reload_dataloaders_every_n_epochs = 1  # since passes differ in length
         self._follows_epochs = False
         if is_continued and trainer.global_step:  # `fit` was called again, to go on
-            run.dataset.load_state_dict(run.own_state(trainer.global_step))
+            run.go_on(trainer.global_step)
             progress = trainer.fit_loop.state_dict()
             self._align(progress)
             trainer.fit_loop.load_state_dict(progress)

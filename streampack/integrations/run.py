@@ -9,11 +9,12 @@ from math import ceil
 from typing import Any
 
 from streampack.batch import Batch
-from streampack.dataset import PackedDataset, StateDict
+from streampack.config import Config
+from streampack.dataset import PackedDataset, playhead_of
 from streampack.errors import ConfigError, StateError
-from streampack.loader import Loader
-from streampack.stream.schedule import Schedule
-from streampack.stream.state import encode
+from streampack.runtime.loader import Loader
+from streampack.schedule.state import State
+from streampack.schedule.stream import Stream
 
 
 class Batches:
@@ -31,30 +32,31 @@ class Batches:
 
 def require_position(dataset: PackedDataset, rank: int, world_size: int) -> None:
     """`rank` and `world_size` are the framework's, among the copies of the model."""
-    setup = dataset.current_schedule().setup
-    if (setup.rank, setup.world_size) != (rank, world_size):
+    topology = playhead_of(dataset).setup.topology
+    if (topology.rank, topology.world_size) != (rank, world_size):
         raise ConfigError(
-            f"the dataset was made as rank {setup.rank} of {setup.world_size}, and the trainer's data-parallel rank "
-            f"is {rank} of {world_size}, so ranks would get the wrong batches. Make it with the data-parallel "
-            f"position, which in this process is rank={rank}, world_size={world_size}."
+            f"the dataset was made as rank {topology.rank} of {topology.world_size}, and the trainer's "
+            f"data-parallel rank is {rank} of {world_size}, so ranks would get the wrong batches. Make it with "
+            f"the data-parallel position, which in this process is rank={rank}, world_size={world_size}."
         )
 
 
-class Run:
+class TrainingRun:
     """A dataset under a trainer. `accumulation` is the one that the user gave the trainer."""
 
     def __init__(self, dataset: PackedDataset, accumulation: int) -> None:
         self.dataset = dataset
         self._asked_accumulation = accumulation
-        self._beginning = dataset.current_schedule().start
-        self._update: tuple[int, StateDict] | None = None  # the one under way: its number, and the state before it
+        self.playhead = playhead_of(dataset)
+        self._beginning = self.playhead.stream
+        self._update: tuple[int, State] | None = None  # the one under way: its number, and the state before it
         if any(phase.global_batch_size for phase in self._config.phases):
             raise ConfigError("this trainer's accumulation is fixed, so no phase may change `global_batch_size`")
         self.begin()
 
     @property
-    def _config(self) -> Any:
-        return self.dataset.current_schedule().setup.config
+    def _config(self) -> Config:
+        return self.playhead.setup.config
 
     @property
     def _rows_per_batch(self) -> int:
@@ -68,8 +70,7 @@ class Run:
     def begin(self) -> None:
         """From where the dataset stood when the trainer got it."""
         dataset, asked = self.dataset, self._asked_accumulation
-        if dataset.current_schedule().start is not self._beginning:
-            dataset.load_state_dict(encode(self._beginning))
+        self.playhead.start_at(self._beginning)
         if asked > 1 and asked % dataset.batches_per_step:
             raise ConfigError(
                 f"the trainer accumulates {asked} batches, and a global batch is {dataset.batches_per_step} on "
@@ -88,17 +89,23 @@ class Run:
 
     def start_update(self, num_updates: int) -> None:
         """Call it before the batches of each update are drawn."""
-        self._update = num_updates, self.dataset.state_dict()
+        self._update = num_updates, self.playhead.state()
 
-    def own_state(self, num_updates: int) -> StateDict:
+    def _own_state(self, num_updates: int) -> State:
         """After that many updates. The batches of an unfinished one come again, for its gradients are not saved."""
-        if self._update is not None and self._update[0] == num_updates:
-            return self._update[1]
-        return self.dataset.state_dict()
+        if self._update is not None:
+            number, state_before = self._update
+            if number == num_updates:
+                return state_before
+        return self.playhead.state()
+
+    def go_on(self, num_updates: int) -> None:
+        """Make the next iteration start where the last one stopped."""
+        self.playhead.start_at(Stream(self.playhead.setup, self._own_state(num_updates)))
 
     def save(self, num_updates: int) -> dict[str, Any]:
         """Every rank must call it."""
-        data = self.dataset.gathered(self.own_state(num_updates))
+        data = self.playhead.gather(self._own_state(num_updates))
         return {"data": data, "rows_per_update": self.accumulation * self._rows_per_batch}
 
     def set_epoch(self, epoch: int) -> None:
@@ -109,7 +116,7 @@ class Run:
     @property
     def batches_done(self) -> int:
         """Of the current pass, in whole updates."""
-        schedule = self.dataset.current_schedule()
+        schedule = self.playhead.stream.schedule
         done = schedule.num_batches(from_beginning=True) - schedule.num_batches()
         return done - done % self.accumulation
 
@@ -119,18 +126,18 @@ class Run:
 
     def updates_in(self, epoch: int) -> int:
         """Passes differ by a step or so, since their rows are packed differently."""
-        schedule = self.dataset.current_schedule()
+        setup, start = self.playhead.setup, self.playhead.stream.start
         if epoch == self.dataset.epoch:
             num_batches = self.batches_in_pass
         else:
-            num_batches = Schedule(schedule.setup, schedule.setup.beginning(epoch, schedule.start)).num_batches()
+            num_batches = Stream(setup, setup.beginning(epoch, start)).schedule.num_batches()
         return ceil(num_batches / self.accumulation)
 
 
 class TrainingBatches(Batches):
     """Its length is a whole pass, even after a load. `count_updates` asks the trainer how many it has made."""
 
-    def __init__(self, loader: Loader, run: Run, count_updates: Callable[[], int]) -> None:
+    def __init__(self, loader: Loader, run: TrainingRun, count_updates: Callable[[], int]) -> None:
         super().__init__(loader)
         self._run = run
         self._count_updates = count_updates

@@ -14,9 +14,9 @@ import transformers
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoint
 
-from streampack.dataset import PackedDataset
+from streampack.dataset import PackedDataset, playhead_of
 from streampack.errors import ConfigError, StateError
-from streampack.integrations.run import Batches, Run, TrainingBatches, require_position
+from streampack.integrations.run import Batches, TrainingBatches, TrainingRun, require_position
 
 log = logging.getLogger("streampack")
 
@@ -28,7 +28,7 @@ class Trainer(transformers.Trainer):
     """The datasets' `batch_size` and `global_batch_size` rule, not the arguments' batch sizes."""
 
     train_dataset: Any
-    _run: Run | None = None
+    _run: TrainingRun | None = None
     _sums: torch.Tensor | None = None  # of the loss and of the targets, during an evaluation
     _batches_to_evaluate = 0
 
@@ -46,22 +46,22 @@ class Trainer(transformers.Trainer):
         if arguments.auto_find_batch_size:
             raise ConfigError("`auto_find_batch_size` cannot change a dataset's `batch_size`: leave it out")
         if self._run is None or self._run.dataset is not dataset:
-            self._run = Run(dataset, arguments.gradient_accumulation_steps)
+            self._run = TrainingRun(dataset, arguments.gradient_accumulation_steps)
         self._run.begin()
         folder = get_last_checkpoint(arguments.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
         self._updates_done = self._resume(self._run, Path(folder)) if folder else 0
         self._set_batch_shape(self._run)
         return super().train(resume_from_checkpoint, *args, **options)
 
-    def _resume(self, run: Run, folder: Path) -> int:
+    def _resume(self, run: TrainingRun, folder: Path) -> int:
         if not (folder / STATE_NAME).exists():
             raise StateError(f"{folder} has no {STATE_NAME}, so the data cannot resume. Use another checkpoint.")
         run.load(json.loads((folder / STATE_NAME).read_bytes()))
         return transformers.TrainerState.load_from_json(str(folder / "trainer_state.json")).global_step
 
-    def _set_batch_shape(self, run: Run) -> None:
+    def _set_batch_shape(self, run: TrainingRun) -> None:
         arguments = self.args
-        batch_size = run.dataset.current_schedule().setup.config.batch_size
+        batch_size = run.playhead.setup.config.batch_size
         if self.is_deepspeed_enabled and arguments.gradient_accumulation_steps != run.accumulation:
             raise ConfigError(
                 "DeepSpeed has already taken its accumulation from the arguments: set "
@@ -71,7 +71,7 @@ class Trainer(transformers.Trainer):
         arguments.per_device_train_batch_size = batch_size
 
     @property
-    def _running(self) -> Run:
+    def _running(self) -> TrainingRun:
         assert self._run is not None
         return self._run
 
@@ -127,7 +127,8 @@ class Trainer(transformers.Trainer):
             raise ConfigError("DataParallel cannot split a packed batch: launch one process for each GPU with torchrun")
         self._refuse_leaks(dataset)
         # The ranks of one copy of the model are neighbours, in accelerate's mesh and in DeepSpeed's.
-        pipeline = getattr(getattr(getattr(self.model, "config", None), "distributed_config", None), "pp_size", 1)
+        distributed = getattr(getattr(self.model, "config", None), "distributed_config", None)
+        pipeline = getattr(distributed, "pp_size", 1)
         ranks_per_copy = self.get_tp_size() * self.get_cp_size() * self.get_sp_size() * (pipeline or 1)
         require_position(dataset, args.process_index // ranks_per_copy, args.world_size // ranks_per_copy)
         return dataset.loader(args.dataloader_num_workers, pin_memory=args.dataloader_pin_memory)
@@ -135,7 +136,7 @@ class Trainer(transformers.Trainer):
     def _refuse_leaks(self, dataset: PackedDataset) -> None:
         if self.get_sp_size() > 1:
             raise ConfigError("DeepSpeed's sequence parallelism needs a DataLoader of its own: leave `sp_size` at 1")
-        if not dataset.current_schedule().setup.recipe.isolates_segments:
+        if not playhead_of(dataset).setup.recipe.isolates_segments:
             return
         is_prompt_tuned = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
         if self.get_cp_size() > 1 or is_prompt_tuned:

@@ -13,14 +13,20 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from streampack import keyed, ranks
-from streampack.batch import Batch, build_batches
-from streampack.config import LONE_SOURCE, make_config
+from streampack.batch import Batch
+from streampack.config import make_config
+from streampack.config.schema import LONE_SOURCE
+from streampack.core import keyed
+from streampack.core.records import BadRecord
+from streampack.core.tokens import divide_up
+from streampack.delivery.deliver import EMPTY
 from streampack.errors import ConfigError, DataError
-from streampack.packing.base import Setting, TooLong
-from streampack.recipe import Recipe
-from streampack.records import BadRecord
-from streampack.stream.lane import Lane, Place, Slice
+from streampack.lanes.cursor import SliceStart
+from streampack.lanes.lane import OpenLane, Slice
+from streampack.lanes.recipe import Recipe, tokenizer_of
+from streampack.packing.base import PackContext, TooLong
+from streampack.runtime import ranks
+from streampack.runtime.batches import build_batches
 
 _SETTINGS = ("tokenizer", "seq_len", "batch_size", "packing", "objective", "bos", "eos", "pad", "text_field", "seed")
 
@@ -29,32 +35,33 @@ class Pack:
     """Samples are texts, lists of ids, or dicts with a `text` or a `txt`. The last batch may have empty rows."""
 
     def __init__(self, **settings: Any) -> None:
-        for name in settings.keys() - _SETTINGS:
-            raise ConfigError(f"Pack takes no `{name}`; its settings are {', '.join(_SETTINGS)}")
+        if unknown := [name for name in settings if name not in _SETTINGS]:
+            raise ConfigError(f"Pack takes no `{unknown[0]}`; its settings are {', '.join(_SETTINGS)}")
         config = make_config({"source": "", **settings})
         if config.packing.is_contiguous:
             raise ConfigError("Pack reads one stream, so its rows cannot be `contiguous`: use a PackedDataset")
-        self._recipe = Recipe.from_config(config)
+        self._recipe = Recipe.fit(config, tokenizer_of(config))
         self._size = config.batch_size
         self._text_field = config.text_field
-        self._key = keyed.key(config.seed, ranks.find_position(config)[0])
+        rank, _ = ranks.find_position(config)
+        self._key = keyed.key(config.seed, rank)
 
     def __call__(self, samples: Iterable[Any]) -> Iterator[Batch]:
         recipe, size, worker = self._recipe, self._size, get_worker_info()
-        packing, frame, stride = recipe.packing, recipe.frame, recipe.ticks_per_row
-        lane = Lane(self._slices(samples), 0)
+        packing, spec, stride = recipe.packing, recipe.spec, recipe.ticks_per_row
+        lane = OpenLane(self._slices(samples), 0)
         for step in count():
             start = step * size * stride
-            ticks, _ = lane.read(start, start + size * stride + packing.lookahead(frame))
-            num_rows = min(size, -((start - packing.usable_ticks(lane.stop, frame)) // stride))
+            ticks, _ = lane.read(start, start + size * stride + packing.lookahead(spec))
+            num_rows = min(size, divide_up(packing.usable_ticks(lane.stop, spec) - start, stride))
             if ticks is None or num_rows <= 0:
                 return
-            rows = np.tile(frame.padding_segment(frame.width), (size, 1))
-            rows[:num_rows] = packing.rows(ticks, num_rows, frame, start == 0)
+            rows = np.tile(spec.padding_segment(spec.width), (size, 1))
+            rows[:num_rows] = packing.rows(ticks, num_rows, spec, start == 0)
             # With the ids in the key, a later pass in another order gets other masks.
             key = keyed.key(self._key, worker and worker.id, step, int(rows.sum()))
             keys = partial(keyed.hashes, key, np.arange(size))
-            sources = -(np.arange(size) >= num_rows).astype(int)
+            sources = np.where(np.arange(size) < num_rows, 0, EMPTY)
             yield from build_batches(recipe, rows, keys, [step], [LONE_SOURCE, None], sources)
 
     def _slices(self, samples: Iterable[Any]) -> Iterator[Slice]:
@@ -62,17 +69,17 @@ class Pack:
         for documents in self._groups(samples):
             tokens, _ = recipe.tokenize(documents, counts)
             try:
-                packed = recipe.packing.pack(tokens, recipe.frame, Setting(counts, tick, self._size, self._key))
+                packed = recipe.packing.pack(tokens, recipe.spec, PackContext(counts, tick, self._size, self._key))
             except TooLong as error:
                 raise DataError(
-                    f"a sample has {error.args[1]:,} tokens, and a row has room for {recipe.frame.room:,}"
+                    f"a sample has {error.length:,} tokens, and a row has room for {recipe.spec.room:,}"
                 ) from None
-            yield Slice(Place(tick=tick), packed, counts, 0)
+            yield Slice(SliceStart(tick=tick), packed, counts, 0)
             tick += len(packed)
 
     def _groups(self, samples: Iterable[Any]) -> Iterator[list[bytes]]:
         recipe, field = self._recipe, self._text_field
-        documents, room = list[bytes](), recipe.packing.slice_bytes(recipe.frame)
+        documents, room = list[bytes](), recipe.packing.slice_bytes(recipe.spec)
         left = room
         for number, sample in enumerate(samples):
             record = sample if isinstance(sample, Mapping) else {field: sample}

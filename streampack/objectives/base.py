@@ -8,21 +8,25 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 
-from streampack import records, tokenized
-from streampack.packing import Frame, Packing
-from streampack.records import MISSING, Record
+from streampack.core import records, tokenized
+from streampack.core.records import MISSING, Record
+from streampack.core.tokenized import Ids
+from streampack.core.tokens import ID_MASK, PADDING, SEGMENT, Tokens, divide_up, lengths_of
+from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
-from streampack.tokenized import Ids
-from streampack.tokens import ID_MASK, PADDING, SEGMENT, Tokens, lengths_of
 
 Arrays = dict[str, Any]
 RowKeys = Callable[[], np.ndarray]  # 64 random bits for each row, fixed by its step and slot
 
 
 class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, frozen=True):
+    """`document` keeps what it needs of a record, `encode` tokenizes that, and `batches` turns rows into arrays."""
+
     default_packing: ClassVar[str] = "concat"
     reads_text_only: ClassVar[bool] = True
-    is_framed: ClassVar[bool] = True  # whether documents get BOS and EOS
+    adds_bos_and_eos: ClassVar[bool] = True
+    is_causal: ClassVar[bool] = False  # whether a token attends only to those before it
+    hides_targets: ClassVar[bool] = False  # whether its targets are masked in the input
     ignore_index: int = -100
 
     @property
@@ -33,6 +37,16 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
     def allows_empty_rows(self) -> bool:
         return True
 
+    @property
+    def isolates(self) -> bool:
+        """Whether it asks the model to keep a row's documents apart."""
+        return False
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether `identity` vouches for its tokens, so that a count of them may be kept."""
+        return True
+
     def identity(self, tokenizer: Tokenizer) -> object:
         """Those of its settings that change the rows, for a state's fingerprint."""
         return None
@@ -41,12 +55,12 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         """Further settings that change the rows, each under its own name, so that an older state may lack it."""
         return {}
 
-    def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
-        """Say how rows are to be framed, or raise ConfigError."""
-        return frame
+    def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
+        """Say what its rows must be like, or raise ConfigError."""
+        return spec
 
-    def fields(self, text_field: str) -> tuple[str, ...]:
-        """Those that `document` may look at."""
+    def fields(self, text_field: str) -> tuple[str, ...] | None:
+        """Those that `document` may look at; None for all."""
         return (text_field, "input_ids") if text_field == "text" else (text_field,)
 
     def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:
@@ -61,24 +75,24 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
             return tokenized.as_ids(record, text_field, tokenizer.size)
         return records.as_utf8(value, text_field)
 
-    def encode(self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]) -> Tokens:
+    def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
         if Ids not in set(map(type, documents)):
             return tokenizer.encode(documents)
         encoded = iter(tokenizer.encode([text for text in documents if not isinstance(text, Ids)]).split())
         sequences = [
-            tokenized.documents_in(document, frame.bos, frame.eos) if isinstance(document, Ids) else [next(encoded)]
+            tokenized.documents_in(document, spec.bos, spec.eos) if isinstance(document, Ids) else [next(encoded)]
             for document in documents
         ]
         tokens = Tokens.join(list(chain.from_iterable(sequences)))
         tokens.owners = np.repeat(np.arange(len(documents)), lengths_of(sequences))
         return tokens
 
-    def mask_windows(self, frame: Frame, tokenizer: Tokenizer) -> dict[str, int | None] | None:
+    def mask_windows(self, spec: RowSpec, tokenizer: Tokenizer) -> dict[str, int | None] | None:
         """None if a batch needs no 4D mask; empty if it needs one; else each kind of layer's reach."""
         return None
 
     def batches(
-        self, rows: np.ndarray, batch_size: int, frame: Frame, tokenizer: Tokenizer, row_keys: RowKeys
+        self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys
     ) -> Iterator[Arrays]:
         """Several batches are built at once, so that small ones share the cost of each array operation."""
         raise NotImplementedError
@@ -105,20 +119,22 @@ def segment_numbers(rows: np.ndarray) -> np.ndarray:
     return np.cumsum(is_start, axis=1, dtype=np.int64)
 
 
-def narrowed(rows: np.ndarray, batch_size: int, frame: Frame) -> tuple[np.ndarray, list[int]]:
+def narrowed(rows: np.ndarray, batch_size: int, spec: RowSpec) -> tuple[np.ndarray, list[int]]:
     """The rows without the columns that no batch needs, and each batch's width."""
-    if frame.pad_to is None:
-        return rows, [frame.seq_len] * (len(rows) // batch_size)
-    is_used = np.bitwise_and.reduce(rows[:, : frame.seq_len].reshape(-1, batch_size, frame.seq_len), axis=1)
-    longest = np.maximum(1, np.count_nonzero(is_used & PADDING == 0, axis=1))
-    widths = np.minimum(-(-longest // frame.pad_to) * frame.pad_to, frame.seq_len).tolist()
-    return rows[:, : max(widths) + (frame.extra_column == "next token")], widths
+    if spec.pad_to is None:
+        return rows, [spec.seq_len] * (len(rows) // batch_size)
+    by_batch = rows[:, : spec.seq_len].reshape(-1, batch_size, spec.seq_len)
+    shared_flags = np.bitwise_and.reduce(by_batch, axis=1)
+    longest = np.maximum(1, np.count_nonzero(shared_flags & PADDING == 0, axis=1))
+    widths = np.minimum(divide_up(longest, spec.pad_to) * spec.pad_to, spec.seq_len).tolist()
+    extra = 1 if spec.extra_column == "next token" else 0
+    return rows[:, : max(widths) + extra], widths
 
 
 def split(arrays: Arrays, widths: list[int], batch_size: int) -> Iterator[Arrays]:
     for number, width in enumerate(widths):
-        part = np.s_[number * batch_size : (number + 1) * batch_size, :width]
-        yield {name: np.ascontiguousarray(array[part]) for name, array in arrays.items()}
+        own = np.s_[number * batch_size : (number + 1) * batch_size, :width]
+        yield {name: np.ascontiguousarray(array[own]) for name, array in arrays.items()}
 
 
 def attention_mask(rows: np.ndarray) -> np.ndarray:

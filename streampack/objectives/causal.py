@@ -3,34 +3,45 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 
+from streampack.core.tokens import CONTEXT, PADDING, SPECIAL, are_long, ranges
 from streampack.objectives import base
 from streampack.objectives.base import Arrays, Objective, RowKeys
-from streampack.packing import Frame, Packing
+from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
-from streampack.tokens import CONTEXT, PADDING, SPECIAL, are_long, ranges
 
 _COUNTING = np.arange(1 << 17)
 
 
 class Causal(Objective, tag="causal", frozen=True):
+    """Each token is the target of the one before it."""
+
+    is_causal: ClassVar[bool] = True
     isolate: bool = True
     shift: bool = False
     loss_on_special: bool = True
     token_type_ids: bool = False
 
-    def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
-        return replace(frame, extra_column="next token") if self.shift else frame
+    @property
+    def isolates(self) -> bool:
+        return self.isolate
+
+    def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
+        return replace(spec, extra_column="next token") if self.shift else spec
 
     def batches(
-        self, rows: np.ndarray, batch_size: int, frame: Frame, tokenizer: Tokenizer, row_keys: RowKeys
+        self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys
     ) -> Iterator[Arrays]:
-        rows, widths = base.narrowed(rows, batch_size, frame)
+        rows, widths = base.narrowed(rows, batch_size, spec)
         ids, starts = base.ids_of(rows), base.segment_starts(rows)
         labels = ids.copy()
-        labels.ravel()[starts if self.isolate else np.s_[:: rows.shape[1]]] = self.ignore_index
+        if self.isolate:
+            labels.ravel()[starts] = self.ignore_index
+        else:
+            labels[:, 0] = self.ignore_index
         unscored = PADDING | CONTEXT | (0 if self.loss_on_special else SPECIAL)
         if has_unscored := np.bitwise_or.reduce(rows, axis=None) & unscored:
             np.putmask(labels, rows & unscored != 0, self.ignore_index)
@@ -43,7 +54,7 @@ class Causal(Objective, tag="causal", frozen=True):
             arrays["token_type_ids"] = base.segment_numbers(rows)
         edges = np.concatenate([starts, [rows.size]])
         lengths = edges[1:] - starts
-        if frame.pad_to:
+        if spec.pad_to:
             arrays["attention_mask"] = base.attention_mask(rows)
         elif self.isolate:
             arrays["position_ids"] = positions(lengths).reshape(rows.shape)

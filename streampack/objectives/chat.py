@@ -16,15 +16,14 @@ from typing import Any, ClassVar, Literal
 import msgspec
 import numpy as np
 
-from streampack import keyed, records
+from streampack.core import keyed, records
+from streampack.core.records import MISSING, BadRecord, Record
+from streampack.core.tokens import CONTEXT, ID_MASK, SPECIAL, Tokens, lengths_of, offsets_of, ranges
 from streampack.errors import ConfigError
 from streampack.objectives.causal import Causal
 from streampack.objectives.template import ChatTemplate, Message, Run, Unmaskable
-from streampack.packing import Frame, Packing
-from streampack.packing.whole import WholeDocuments
-from streampack.records import MISSING, BadRecord, Record
+from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
-from streampack.tokens import CONTEXT, ID_MASK, SPECIAL, Tokens, lengths_of, offsets_of, ranges
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
 
@@ -34,7 +33,7 @@ _decode_runs = msgspec.msgpack.Decoder(list[Run]).decode
 class Chat(Causal, tag="chat", frozen=True):
     default_packing: ClassVar[str] = "best_fit"
     reads_text_only: ClassVar[bool] = False
-    is_framed: ClassVar[bool] = False
+    adds_bos_and_eos: ClassVar[bool] = False
     template: str | None = None
     train_on: Literal["assistant", "last", "all"] = "assistant"
     prompt_field: str = "prompt"
@@ -45,18 +44,18 @@ class Chat(Causal, tag="chat", frozen=True):
             self.template or tokenizer.chat_template, self.train_on, self.prompt_field, self.completion_field
         )
 
-    def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
-        if not isinstance(packing, WholeDocuments) or packing.overflow == "split":
+    def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
+        if not packing.keeps_documents_whole or packing.is_asked_to_split:
             raise ConfigError(
                 "`chat` keeps conversations whole: use the packing best_fit, greedy or none, "
                 'with an `overflow` of "truncate", "drop" or "error"'
             )
-        if frame.bos is not None or frame.eos is not None:
+        if spec.bos is not None or spec.eos is not None:
             raise ConfigError("a chat template places its own BOS and EOS: leave `bos` and `eos` out")
-        self._try_template(tokenizer, frame)
-        return replace(super().adapt(frame, packing, tokenizer), overflow="truncate")
+        self._try_template(tokenizer, spec)
+        return replace(super().adapt(spec, packing, tokenizer), overflow="truncate")
 
-    def _try_template(self, tokenizer: Tokenizer, frame: Frame) -> None:
+    def _try_template(self, tokenizer: Tokenizer, spec: RowSpec) -> None:
         """On a plain conversation, so that one that can never work is refused at construction."""
         messages = [{"role": role, "content": f"Turn {n}."} for n, role in enumerate(("user", "assistant") * 2)]
         try:
@@ -66,7 +65,7 @@ class Chat(Causal, tag="chat", frozen=True):
                 f"{error}. Give the objective a `template` that writes each message once, as it is."
             ) from None
         expected = tokenizer.encode_with_controls(self._template(tokenizer).render(messages))
-        if expected not in (None, (self.encode([document], tokenizer, frame, Counter()).ids & ID_MASK).tolist()):
+        if expected not in (None, (self.encode([document], tokenizer, spec, Counter()).ids & ID_MASK).tolist()):
             raise ConfigError("this tokenizer reads text differently beside special tokens, so `chat` cannot use it")
 
     def _template(self, tokenizer: Tokenizer) -> ChatTemplate:
@@ -107,7 +106,7 @@ class Chat(Causal, tag="chat", frozen=True):
             raise BadRecord(f"its conversation is a {type(given).__name__}, not a list of messages")
         return [_message(item) for item in given]
 
-    def encode(self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]) -> Tokens:
+    def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
         conversations = [_decode_runs(document) for document in documents]
         runs = [run for conversation in conversations for run in conversation]
         firsts = offsets_of(lengths_of(conversations))

@@ -9,19 +9,21 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from streampack import fingerprints, keyed, records
+from streampack.core import fingerprints, keyed, records
+from streampack.core.records import BadRecord, Record
+from streampack.core.tokens import PADDING, SECOND, SPECIAL, Tokens, divide_up
 from streampack.errors import ConfigError
 from streampack.objectives import base
 from streampack.objectives.base import Arrays, Objective, RowKeys
-from streampack.packing import Frame, OnePerRow, Packing
-from streampack.records import BadRecord, Record
+from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
-from streampack.tokens import PADDING, SECOND, SPECIAL, Tokens
 
 _HEAD = struct.Struct("<4sI")  # a document is its label, its first text's length, and its texts
 
 
 class Classify(Objective, tag="classify", frozen=True):
+    """Each row has one label."""
+
     default_packing: ClassVar[str] = "none"
     reads_text_only: ClassVar[bool] = False
     label_field: str = "label"
@@ -39,17 +41,17 @@ class Classify(Objective, tag="classify", frozen=True):
     def fingerprint(self) -> dict[str, str]:
         return {fingerprints.CLASSES: keyed.digest(self.labels, self.regression)[:8]}
 
-    def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
-        if not isinstance(packing, OnePerRow) or packing.overflow == "split":
+    def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
+        if not packing.has_one_document_a_row or packing.is_asked_to_split:
             raise ConfigError('`classify` has one label a row: use packing "none", with no `overflow` of "split"')
         if self.labels and self.regression:
             raise ConfigError("objective: `labels` names classes and `regression` has none; leave one out")
-        if self.pair_field and frame.room - len(self._between(frame, tokenizer)) < 2:
-            raise ConfigError(f"seq_len={frame.seq_len} leaves no room for a pair of texts; raise it")
-        return replace(frame, style="segment", extra_column="label", overflow="truncate")
+        if self.pair_field and spec.room - len(self._between(spec, tokenizer)) < 2:
+            raise ConfigError(f"seq_len={spec.seq_len} leaves no room for a pair of texts; raise it")
+        return replace(spec, style="segment", extra_column="label", overflow="truncate")
 
     def fields(self, text_field: str) -> tuple[str, ...]:
-        return (text_field, self.label_field, *filter(None, [self.pair_field]))
+        return tuple(name for name in (text_field, self.label_field, self.pair_field) if name)
 
     def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:
         first = records.as_utf8(records.require(record, text_field, "text_field"), text_field)
@@ -77,49 +79,49 @@ class Classify(Objective, tag="classify", frozen=True):
             pass
         raise BadRecord(f"the label {value!r} is no class number; name the classes in `labels`, or set `regression`")
 
-    def _between(self, frame: Frame, tokenizer: Tokenizer) -> np.ndarray:
-        count = 0 if frame.eos is None else len(tokenizer.template.between) or 1
-        return np.full(count, (frame.eos or 0) | SPECIAL, np.uint32)
+    def _between(self, spec: RowSpec, tokenizer: Tokenizer) -> np.ndarray:
+        if spec.eos is None:
+            return np.empty(0, np.uint32)
+        return np.full(max(1, len(tokenizer.template.between)), spec.eos | SPECIAL, np.uint32)
 
-    def encode(self, documents: list[bytes], tokenizer: Tokenizer, frame: Frame, counts: Counter[str]) -> Tokens:
+    def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
         heads = [_HEAD.unpack_from(document) for document in documents]
         cuts = [_HEAD.size + length for _, length in heads]
         tokens = tokenizer.encode([d[_HEAD.size : cut] for d, cut in zip(documents, cuts, strict=True)])
         if self.pair_field:
             seconds = tokenizer.encode([d[cut:] for d, cut in zip(documents, cuts, strict=True)])
-            tokens = self._pairs(tokens, Tokens(seconds.ids | SECOND, seconds.offsets), tokenizer, frame, counts)
+            tokens = self._pairs(tokens, Tokens(seconds.ids | SECOND, seconds.offsets), tokenizer, spec, counts)
         tokens.labels = np.frombuffer(b"".join(label for label, _ in heads), np.uint32)
         return tokens
 
     def _pairs(
-        self, firsts: Tokens, seconds: Tokens, tokenizer: Tokenizer, frame: Frame, counts: Counter[str]
+        self, firsts: Tokens, seconds: Tokens, tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]
     ) -> Tokens:
-        between = self._between(frame, tokenizer)
-        room, pairs = frame.room - len(between), []
+        between = self._between(spec, tokenizer)
+        room, pairs = spec.room - len(between), []
         for first, second in zip(firsts.split(), seconds.split(), strict=True):
-            if frame.overflow == "truncate" and len(first) + len(second) > room:
+            if spec.overflow == "truncate" and len(first) + len(second) > room:
                 counts.update(truncated_documents=1, truncated_tokens=len(first) + len(second) - room)
                 # The longer text gives way first, and keeps the odd token.
-                half = (room + (len(first) > len(second))) // 2
+                half = divide_up(room, 2) if len(first) > len(second) else room // 2
                 first = first[: max(half, room - len(second))]
                 second = second[: room - len(first)]
             pairs.append(np.concatenate([first, between, second]))
         return Tokens.join(pairs)
 
     def batches(
-        self, rows: np.ndarray, batch_size: int, frame: Frame, tokenizer: Tokenizer, row_keys: RowKeys
+        self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys
     ) -> Iterator[Arrays]:
-        labels = rows[:, -1].copy().view(np.float32 if self.regression else np.int32)
-        labels = np.where(
-            rows[:, 0] & PADDING, self.ignore_index, labels if self.regression else labels.astype(np.int64)
-        )
-        rows, widths = base.narrowed(rows, batch_size, frame)
+        stored = rows[:, -1].copy()
+        labels = stored.view(np.float32) if self.regression else stored.view(np.int32).astype(np.int64)
+        labels[rows[:, 0] & PADDING != 0] = self.ignore_index
+        rows, widths = base.narrowed(rows, batch_size, spec)
         arrays = {"input_ids": base.ids_of(rows), "attention_mask": base.attention_mask(rows)}
         if self.pair_field and tokenizer.template.has_types:
             # The closing EOS belongs to the second text, even to an empty one.
             is_second = rows & SECOND != 0
             last = arrays["attention_mask"].sum(axis=1) - 1
-            is_second[np.arange(len(rows)), last] |= (last >= 0) & (frame.eos is not None)
+            is_second[np.arange(len(rows)), last] |= (last >= 0) & (spec.eos is not None)
             arrays["token_type_ids"] = is_second.astype(np.int64)
         for number, batch in enumerate(base.split(arrays, widths, batch_size)):
             yield {**batch, "labels": labels[number * batch_size : (number + 1) * batch_size]}

@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import msgspec
 import numpy as np
 
-from streampack import keyed
+from streampack.core import keyed
+from streampack.core.tokens import CONTEXT, PADDING, SEGMENT, SPECIAL
 from streampack.errors import ConfigError
 from streampack.objectives import base
 from streampack.objectives.base import Arrays, Objective, RowKeys
 from streampack.objectives.causal import positions
-from streampack.packing import Frame, Packing, Window
+from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
-from streampack.tokens import CONTEXT, PADDING, SEGMENT, SPECIAL
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
@@ -24,6 +24,9 @@ _SPAN_SURVIVAL = (0.8 ** np.arange(10) - 0.8**10) / (1 - 0.8**10)
 
 
 class MaskedLM(Objective, tag="mlm", frozen=True):
+    """Some tokens are hidden, and are the targets."""
+
+    hides_targets: ClassVar[bool] = True
     probability: Annotated[float, msgspec.Meta(gt=0, le=1)] = 0.15
     mask_share: Share = 0.8  # of the selected tokens; what these two shares leave stays as it is
     random_share: Share = 0.1
@@ -34,13 +37,17 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
     first_position: Annotated[int, msgspec.Meta(ge=0)] | None = None
     local_attention: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
-    def adapt(self, frame: Frame, packing: Packing, tokenizer: Tokenizer) -> Frame:
+    @property
+    def isolates(self) -> bool:
+        return self.isolate
+
+    def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
         if self.mask_share + self.random_share > 1 + 1e-9:
             raise ConfigError("objective: `mask_share` and `random_share` add up to more than 1; lower one")
-        if isinstance(packing, Window):
+        if packing.rows_overlap:
             raise ConfigError("`window` scores each target once, which only `causal` can: use `concat` with `mlm`")
         self._mask_id(tokenizer)
-        return replace(frame, style="segment" if self.isolate else "row")
+        return replace(spec, style="segment" if self.isolate else "row")
 
     def _mask_id(self, tokenizer: Tokenizer) -> int:
         found = tokenizer.resolve("objective: mask_token", self.mask_token, "mask")
@@ -49,11 +56,11 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         return found
 
     def batches(
-        self, rows: np.ndarray, batch_size: int, frame: Frame, tokenizer: Tokenizer, row_keys: RowKeys
+        self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys
     ) -> Iterator[Arrays]:
-        rows, widths = base.narrowed(rows, batch_size, frame)
+        rows, widths = base.narrowed(rows, batch_size, spec)
         ids, mask_id = base.ids_of(rows), self._mask_id(tokenizer)
-        vocabulary = _vocabulary(tokenizer, (frame.bos, frame.eos, frame.pad, mask_id), self.unit == "word")
+        vocabulary = _vocabulary(tokenizer, (spec.bos, spec.eos, spec.pad, mask_id), self.unit == "word")
         bits = _token_bits(row_keys(), rows.shape[1])
 
         at = self._select(bits, rows, ids, vocabulary).ravel().nonzero()[0]
@@ -72,14 +79,14 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         ids.ravel()[at] = inputs
 
         arrays = {"input_ids": ids, "labels": labels, "attention_mask": base.attention_mask(rows)}
-        if self.isolate and not frame.pad_to:
+        if self.isolate and not spec.pad_to:
             first = tokenizer.first_position if self.first_position is None else self.first_position
             lengths = np.diff(base.segment_starts(rows), append=rows.size)
             arrays["position_ids"] = positions(lengths).reshape(rows.shape) + first
         return base.split(arrays, widths, batch_size)
 
-    def mask_windows(self, frame: Frame, tokenizer: Tokenizer) -> dict[str, int | None] | None:
-        if not self.isolate or frame.pad_to:
+    def mask_windows(self, spec: RowSpec, tokenizer: Tokenizer) -> dict[str, int | None] | None:
+        if not self.isolate or spec.pad_to:
             return None
         window = tokenizer.local_attention if self.local_attention is None else self.local_attention
         return {"full_attention": None, "sliding_attention": window // 2} if window else {}

@@ -13,7 +13,7 @@ from typing import Annotated, ClassVar, Literal, Protocol
 import msgspec
 import numpy as np
 
-from streampack.tokens import (
+from streampack.core.tokens import (
     CONTEXT,
     CONTEXT_NEXT,
     PADDING,
@@ -26,11 +26,12 @@ from streampack.tokens import (
 )
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
+SLICE_BYTES = 512 << 10
 Overflow = Literal["split", "truncate", "drop", "error"]
 
 
 @dataclass(frozen=True)
-class Frame:
+class RowSpec:
     """The shape of a row, and where BOS and EOS go, as the objective needs them."""
 
     seq_len: int
@@ -45,12 +46,20 @@ class Frame:
 
     @property
     def width(self) -> int:
-        return self.seq_len + (self.extra_column is not None)
+        return self.seq_len + 1 if self.extra_column else self.seq_len
 
     @property
     def room(self) -> int:
         """The tokens of a row that BOS and EOS leave."""
-        return self.seq_len - (self.bos is not None) - (self.eos is not None)
+        return self.seq_len - self.num_bos - self.num_eos
+
+    @property
+    def num_bos(self) -> int:
+        return 0 if self.bos is None else 1
+
+    @property
+    def num_eos(self) -> int:
+        return 0 if self.eos is None else 1
 
     def padding(self, shape: int | tuple[int, int], dtype: np.dtype | type = np.uint32) -> np.ndarray:
         return np.full(shape, self.pad | PADDING, dtype)
@@ -71,7 +80,7 @@ class Packed(Protocol):
 
 
 @dataclass
-class Setting:
+class PackContext:
     """What a lane tells a packing about the slice at hand."""
 
     counts: Counter[str]
@@ -81,11 +90,20 @@ class Setting:
 
 
 class TooLong(Exception):
-    """Raised with the index of a document, and its length, when `overflow` is "error"."""
+    """A slice's document does not fit a row, and `overflow` is "error"."""
+
+    def __init__(self, index: int, length: int) -> None:
+        self.index = index
+        self.length = length
 
 
 class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, frozen=True):
+    """`pack` turns a slice's tokens into ticks, and `rows` turns a range of ticks into rows."""
+
     keeps_documents_whole: ClassVar[bool] = False
+    has_one_document_a_row: ClassVar[bool] = False
+    rows_overlap: ClassVar[bool] = False
+    suits_any_seq_len: ClassVar[bool] = False  # whether its ticks are the same whatever the rows' length
 
     @property
     def kind(self) -> str:
@@ -94,6 +112,16 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
     @property
     def is_contiguous(self) -> bool:
         """Whether row j of each step continues row j of the step before."""
+        return False
+
+    @property
+    def is_asked_to_split(self) -> bool:
+        """Whether its `overflow` says to cut a document that is longer than a row."""
+        return False
+
+    @property
+    def needs_whole_slice(self) -> bool:
+        """Whether it chooses among a slice's documents, so that a short slice would cost padding."""
         return False
 
     @property
@@ -108,49 +136,55 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
         """
         raise NotImplementedError
 
-    def adapt(self, frame: Frame) -> Frame:
-        """Apply this packing's options to the frame, or raise ConfigError."""
-        return frame
+    def adapt(self, spec: RowSpec) -> RowSpec:
+        """Apply this packing's options to the rows, or raise ConfigError."""
+        return spec
 
-    def slice_bytes(self, frame: Frame) -> int:
+    def slice_bytes(self, spec: RowSpec) -> int:
         """How much text to tokenize and pack at once."""
-        return 512 << 10
+        return SLICE_BYTES
 
     def tokenize(self, documents: list[bytes], encode: Callable[[list[bytes]], Tokens]) -> Tokens:
         return encode(documents)
 
-    def pack(self, tokens: Tokens, frame: Frame, setting: Setting) -> Packed:
+    def pack(self, tokens: Tokens, spec: RowSpec, context: PackContext) -> Packed:
         raise NotImplementedError
 
-    def ticks_per_row(self, frame: Frame) -> int:
+    def ticks_per_row(self, spec: RowSpec) -> int:
         return 1
 
-    def lookahead(self, frame: Frame) -> int:
+    def lookahead(self, spec: RowSpec) -> int:
         """The ticks that a row reads beyond those it consumes."""
         return 0
 
-    def usable_ticks(self, num_ticks: int, frame: Frame) -> int:
+    def usable_ticks(self, num_ticks: int, spec: RowSpec) -> int:
         """Rows start below this tick, in a lane that has `num_ticks`."""
         return num_ticks
 
-    def rows(self, ticks: np.ndarray, num_rows: int, frame: Frame, starts_lane: bool) -> np.ndarray:
+    def rows(self, ticks: np.ndarray, num_rows: int, spec: RowSpec, starts_lane: bool) -> np.ndarray:
         return ticks
 
 
-def framed(tokens: Tokens, bos: int | None, eos: int | None, has_bos: np.ndarray | None = None) -> Tokens:
+def with_bos_and_eos(tokens: Tokens, bos: int | None, eos: int | None, has_bos: np.ndarray | None = None) -> Tokens:
     """Put BOS before each sequence, or each that `has_bos`, and EOS after each. Uses `tokens` up."""
     if isinstance(tokens, SpacedTokens) and bos is None and eos is not None:
         tokens.spaced[tokens.spares] = eos | SPECIAL
         return Tokens(tokens.spaced, np.concatenate([[0], tokens.spares + 1]))
-    before = np.full(len(tokens.offsets) - 1, bos is not None) & (True if has_bos is None else has_bos)
-    offsets = tokens.offsets + offsets_of(before.astype(np.int64) + (eos is not None))
-    ids, heads, tails = np.empty(offsets[-1], tokens.ids.dtype), offsets[:-1][before], offsets[1:] - 1
+    gets_bos = np.full(len(tokens.lengths), bos is not None)
+    if has_bos is not None:
+        gets_bos &= has_bos
+    added = gets_bos.astype(np.int64) + (0 if eos is None else 1)
+    offsets = tokens.offsets + offsets_of(added)
+    heads, tails = offsets[:-1][gets_bos], offsets[1:] - 1
+    ids = np.empty(offsets[-1], tokens.ids.dtype)
     if are_long(tokens.lengths):
-        for start, sequence in zip((offsets[:-1] + before).tolist(), tokens.split(), strict=True):
+        for start, sequence in zip((offsets[:-1] + gets_bos).tolist(), tokens.split(), strict=True):
             ids[start : start + len(sequence)] = sequence
     else:
         is_text = np.ones(len(ids), bool)
-        is_text[heads] = is_text[tails[: 0 if eos is None else None]] = False
+        is_text[heads] = False
+        if eos is not None:
+            is_text[tails] = False
         ids[is_text] = tokens.ids
     # They have a loss only where the token beside them says so.
     if bos is not None:

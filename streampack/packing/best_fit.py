@@ -7,43 +7,50 @@ from bisect import bisect_right
 
 import numpy as np
 
-from streampack import keyed
-from streampack.packing.base import Frame, Positive, Setting
+from streampack.core import keyed
+from streampack.core.tokens import offsets_of, ranges
+from streampack.packing.base import SLICE_BYTES, PackContext, Positive, RowSpec
 from streampack.packing.whole import BYTES_PER_TOKEN, Pieces, WholeDocuments
-from streampack.tokens import offsets_of, ranges
 
 _ROWS_PER_SLICE = 768
 _MOST_SLICE_BYTES = 32 << 20
 
 
 class BestFit(WholeDocuments, tag="best_fit", frozen=True):
+    """Whole documents, chosen to leave the least padding."""
+
     max_docs: Positive | None = None
 
     def identity(self) -> dict[str, object]:
         return {"kind": "best_fit", "overflow": self.overflow, "max_docs": self.max_docs}
 
-    def slice_bytes(self, frame: Frame) -> int:
-        return int(np.clip(_ROWS_PER_SLICE * frame.seq_len * BYTES_PER_TOKEN, 512 << 10, _MOST_SLICE_BYTES))
+    @property
+    def needs_whole_slice(self) -> bool:
+        return True
 
-    def arrange(self, pieces: Pieces, extra: int, capacity: int, setting: Setting) -> tuple[Pieces, np.ndarray]:
+    def slice_bytes(self, spec: RowSpec) -> int:
+        return int(np.clip(_ROWS_PER_SLICE * spec.seq_len * BYTES_PER_TOKEN, SLICE_BYTES, _MOST_SLICE_BYTES))
+
+    def arrange(self, pieces: Pieces, extra: int, capacity: int, context: PackContext) -> tuple[Pieces, np.ndarray]:
         by_size = np.argsort(pieces.lengths, kind="stable")
         rows = _assign(pieces.lengths[by_size] + extra, capacity, self.max_docs or capacity)
         # Rows come out from the longest pieces to the shortest, which is no order to train in.
-        rows = keyed.permutation(keyed.key(setting.key, setting.first_tick), rows.max(initial=-1) + 1)[rows]
+        rows = keyed.permutation(keyed.key(context.key, context.first_tick), rows.max(initial=-1) + 1)[rows]
         return pieces.take(by_size[np.argsort(rows, kind="stable")]), offsets_of(np.bincount(rows))
 
 
 def _assign(sorted_sizes: np.ndarray, capacity: int, most: int) -> np.ndarray:
     """Each piece's row. Pieces of one size are taken together, so short documents cost no loop each."""
-    sizes, firsts, counts = (
-        column.tolist() for column in np.unique(sorted_sizes, return_index=True, return_counts=True)
-    )
-    takes, row = [], 0
+    distinct = np.unique(sorted_sizes, return_index=True, return_counts=True)
+    sizes, firsts, counts = (column.tolist() for column in distinct)
+    takes = []  # each is a first piece, how many from there, and their row
+    row = 0
     while sizes:
         room, places = capacity, most
         while places and (index := bisect_right(sizes, room) - 1) >= 0:
             number = min(counts[index], room // sizes[index], places)
-            room, places = room - number * sizes[index], places - number
+            room -= number * sizes[index]
+            places -= number
             counts[index] -= number
             takes.append((firsts[index] + counts[index], number, row))
             if not counts[index]:

@@ -12,29 +12,36 @@ from typing import Literal
 
 import numpy as np
 
+from streampack.core.tokenized import Ids
+from streampack.core.tokens import Tokens, distinct, lengths_of, offsets_of
 from streampack.errors import ConfigError
-from streampack.packing.base import Frame, Packed, Packing, Setting
-from streampack.packing.whole import Pieces, cut, lay_out, overhead
-from streampack.tokenized import Ids
-from streampack.tokens import Tokens, distinct, lengths_of, offsets_of
+from streampack.packing.base import PackContext, Packed, Packing, RowSpec
+from streampack.packing.whole import Pieces, cut, lay_out
 
 _ENDS_BEFORE_SPACE = ".!?…।॥؟۔"
 _ENDS = "。！？"  # in scripts that leave no space after them
 _CLOSERS = "\"')]”’»」』）》"
-_MARGIN = 16
+_MARGIN = 16  # bytes after the text, so that a look ahead stays inside the array
+_LOWER_CASE_BIT = 0x20
+_FIRST_OTHER_END = 0xD8  # the lowest byte that starts a sentence end outside ASCII
+_MOST_CLOSERS = 3
 
 
 class Sentences(Packing, tag="sentences", frozen=True):
+    """A row ends where a sentence does."""
+
     unit: Literal["sentence", "line"] = "sentence"
     across_documents: bool = True
 
     def identity(self) -> dict[str, object]:
         return {"kind": "sentences", "unit": self.unit, "across_documents": self.across_documents}
 
-    def adapt(self, frame: Frame) -> Frame:
-        if frame.style == "segment":
-            raise ConfigError("`sentences` frames rows, and mlm's `isolate` frames documents: use `greedy` with it")
-        return replace(frame, style="row")
+    def adapt(self, spec: RowSpec) -> RowSpec:
+        if spec.style == "segment":
+            raise ConfigError(
+                "`sentences` puts one BOS in a row, and mlm's `isolate` one in each document: use `greedy`"
+            )
+        return replace(spec, style="row")
 
     def tokenize(self, documents: list[bytes], encode: Callable[[list[bytes]], Tokens]) -> Tokens:
         if Ids in map(type, documents):
@@ -48,22 +55,22 @@ class Sentences(Packing, tag="sentences", frozen=True):
         joined.cuts = tokens.offsets
         return joined
 
-    def pack(self, tokens: Tokens, frame: Frame, setting: Setting) -> Packed:
+    def pack(self, tokens: Tokens, spec: RowSpec, context: PackContext) -> Packed:
         assert tokens.cuts is not None
         # Only a sentence that is longer than a row is cut inside.
-        edges = np.append(cut(tokens.cuts, frame.room).starts, len(tokens.ids))
-        # Counted in slots, a document costs one more for the EOS that closes its share of a row.
-        per_document = overhead(frame)[0] if self.across_documents else frame.seq_len
+        edges = np.append(cut(tokens.cuts, spec.room).starts, len(tokens.ids))
+        # Counted in a row's tokens, a document costs one more for the EOS that closes its share of a row.
+        per_document = spec.num_eos if self.across_documents else spec.seq_len
         opens = edges + per_document * (tokens.offsets.searchsorted(edges, "right") - 1)
         closes = edges + per_document * (tokens.offsets.searchsorted(edges, "left") - 1)
-        firsts, limits, ends = [0], (opens + frame.room).data, closes.data
+        firsts, limits, ends = [0], (opens + spec.room).data, closes.data
         while firsts[-1] < len(edges) - 1:
             firsts.append(bisect_right(ends, limits[firsts[-1]]) - 1)
 
         bounds = distinct(edges[firsts], tokens.offsets)
         documents = tokens.offsets.searchsorted(bounds[:-1], "right") - 1
         pieces = Pieces(bounds[:-1], np.diff(bounds), documents, tokens.offsets[documents] == bounds[:-1])
-        return lay_out(tokens, pieces, bounds.searchsorted(edges[firsts]), frame)
+        return lay_out(tokens, pieces, bounds.searchsorted(edges[firsts]), spec)
 
 
 def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
@@ -78,15 +85,18 @@ def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
         line_ends[at] = start + len(text[start : line_ends[at]].rstrip())
     if unit == "sentence":  # a line that was wrapped inside a sentence
         before = data[line_ends - 1]
-        is_open = _is_lower_case(before | 0x20) | (before == ord(","))
-        line_ends = line_ends[~(is_open & _is_lower_case(data[line_ends + 1 + (data[line_ends] == ord("\r"))]))]
+        is_open = _is_lower_case(before | _LOWER_CASE_BIT) | (before == ord(","))
+        next_lines = line_ends + np.where(data[line_ends] == ord("\r"), 2, 1)
+        line_ends = line_ends[~(is_open & _is_lower_case(data[next_lines]))]
     found = [document_starts, line_ends]
     if unit == "sentence":
-        may_end = np.flatnonzero((data == ord(".")) | (data == ord("!")) | (data == ord("?")) | (data >= 0xD8))
+        may_end = np.flatnonzero(
+            (data == ord(".")) | (data == ord("!")) | (data == ord("?")) | (data >= _FIRST_OTHER_END)
+        )
         for ends, needs_space in ((_ENDS_BEFORE_SPACE, True), (_ENDS, False)):
             sizes = _sizes_of(ends, words[may_end])
             stops = (may_end + sizes)[sizes > 0]
-            for _ in range(3):
+            for _ in range(_MOST_CLOSERS):
                 stops += _sizes_of(_CLOSERS + _ENDS, words[stops])
             goes_on = _is_lower_case(data[stops + 1])  # as after "e.g."
             found.append(stops[(data[stops] <= ord(" ")) & ~goes_on] if needs_space else stops)

@@ -15,26 +15,27 @@ from typing import Any
 from streampack.errors import StreampackError, import_extra
 
 Tasks = Iterable[Callable[[], Any]]
-Run = Callable[[Tasks], Iterator[Any]]  # gives the results in the tasks' order
+Runner = Callable[[Tasks], Iterator[Any]]  # gives the results in the tasks' order
 
 _TASKS_AHEAD = 4096
 
 
 @contextmanager
-def runner(workers: int, scheduler: str | None = None) -> Iterator[Run]:
+def runner(workers: int, scheduler: str | None = None) -> Iterator[Runner]:
     if scheduler:
         with import_extra("distributed", "dask").Client(scheduler) as client:
             yield partial(_in_order, client.get_executor(pure=False))
     elif workers == 1:
         yield in_process
     else:
+        others = set(multiprocessing.active_children())
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
         try:
             for _ in range(workers):  # so that all have started by the time that there is work for all
                 pool.submit(_start)
             yield partial(_in_order, pool)
         except BaseException:
-            for process in list(pool._processes.values()):
+            for process in set(multiprocessing.active_children()) - others:
                 process.kill()
             raise
         finally:

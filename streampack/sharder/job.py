@@ -15,14 +15,14 @@ import numpy as np
 from fsspec.utils import glob_translate
 from tqdm import tqdm
 
-from streampack import keyed
 from streampack.config import Reading
+from streampack.core import keyed
 from streampack.corpus import Documents, Units, find_inputs
 from streampack.corpus.documents import check_mostly_good, nothing_kept
 from streampack.corpus.fingerprint import reading_fingerprint
 from streampack.errors import ConfigError, Missing
 from streampack.formats import Format
-from streampack.sharder.executors import Run, Tasks, in_process, runner
+from streampack.sharder.executors import Runner, Tasks, in_process, runner
 from streampack.sharder.samples import to_sample
 from streampack.sharder.tasks import SECTIONS, Extent, Spill, Workspace, even_cuts
 from streampack.shards.blocks import block_bytes
@@ -32,11 +32,14 @@ from streampack.storage import Reader, Store
 _SPILL_BYTES = 64 << 20
 _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 16 << 20, 256 << 20  # unless a size is given
 _WORTH_A_WORKER_BYTES = 1 << 20
+_LEAST_TASK_BYTES = 4 << 20
 _LEAST_TASKS = 16  # in each pass, so that a small corpus too is shared among cores
 
 
 @dataclass
 class Options:
+    """What `streampack shard` takes besides the reading settings."""
+
     shard_bytes: int | None = None  # of text
     level: int | None = 3  # of compression; None for plain tars
     shuffle: bool = True
@@ -136,19 +139,19 @@ def _clear(space: Workspace) -> None:
             leftover.unlink()
 
 
-def _with_progress(run: Run, tasks: Tasks, sizes: Sequence[float], title: str) -> Iterator[Any]:
+def _with_progress(run: Runner, tasks: Tasks, sizes: Sequence[float], title: str) -> Iterator[Any]:
     with tqdm(desc=title, total=int(sum(sizes)), unit="B", unit_scale=True, leave=False, disable=None) as bar:
         for result, size in zip(run(tasks), sizes, strict=True):
             bar.update(int(size))
             yield result
 
 
-def _read(space: Workspace, documents: Documents, run: Run, counts: Counter[str]) -> list[Spill]:
+def _read(space: Workspace, documents: Documents, run: Runner, counts: Counter[str]) -> list[Spill]:
     units = documents.units
-    sizes = (
-        np.full(len(units), units.text_bytes // len(units) + 1) if units.sizes is None else units.sizes.astype(int) + 1
-    )
-    num_tasks = max(ceil(sizes.sum() / space.spill_bytes), min(_LEAST_TASKS, sizes.sum() >> 22), 1)
+    sizes = np.full(len(units), units.text_bytes // len(units)) if units.sizes is None else units.sizes.astype(int)
+    sizes += 1  # so that none is left out as empty
+    worth_sharing = min(_LEAST_TASKS, sizes.sum() // _LEAST_TASK_BYTES)
+    num_tasks = max(ceil(sizes.sum() / space.spill_bytes), worth_sharing, 1)
     shares = [range(*edges) for edges in pairwise(even_cuts(sizes, num_tasks))]
     tasks = (
         partial(space.scatter, f"read-{number}", replace(documents, units=units.only(share)), share)
@@ -158,8 +161,8 @@ def _read(space: Workspace, documents: Documents, run: Run, counts: Counter[str]
     for scattered in _with_progress(run, tasks, [sizes[share.start : share.stop].sum() for share in shares], "reading"):
         spills += scattered.spills
         counts.update(scattered.counts)
-        check_mostly_good(counts, 1000, "the input")
-    check_mostly_good(counts, 1, "the input")
+        check_mostly_good(counts, "the input", least_bad=1000)
+    check_mostly_good(counts, "the input", least_bad=1)
     if not any(sum(spill.sample_bytes) for spill in spills):
         raise nothing_kept(counts, "the input")
     return spills
@@ -170,7 +173,7 @@ def _extents(spills: Iterable[Spill], first: int, stop: int) -> list[Extent]:
     return [extent for extent in found if extent.stop > extent.start]
 
 
-def _write(space: Workspace, spills: list[Spill], shard_bytes: int | None, run: Run) -> list[Any]:
+def _write(space: Workspace, spills: list[Spill], shard_bytes: int | None, run: Runner) -> list[Any]:
     total = sum(sum(spill.sample_bytes) for spill in spills)
     shard_bytes = shard_bytes or int(np.clip(total // _LEAST_TASKS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES))
     plans: list[tuple[int, partial[list[Extent]]]] = []
@@ -191,37 +194,38 @@ def _write(space: Workspace, spills: list[Spill], shard_bytes: int | None, run: 
 
 def _extents_in_order(spills: list[Spill], first: int, stop: int) -> list[Extent]:
     """Of the sections of all spills, end to end."""
-    return [
-        extent
-        for number in range(first // SECTIONS, ceil(stop / SECTIONS))
-        for extent in _extents(
-            [spills[number]], max(0, first - number * SECTIONS), min(SECTIONS, stop - number * SECTIONS)
-        )
-    ]
+    extents = []
+    for number in range(first // SECTIONS, ceil(stop / SECTIONS)):
+        before = number * SECTIONS
+        extents += _extents([spills[number]], max(0, first - before), min(SECTIONS, stop - before))
+    return extents
 
 
-def _sorted_finely(space: Workspace, spills: list[Spill], total: int, shard_bytes: int, run: Run) -> list[list[Spill]]:
+def _sorted_finely(
+    space: Workspace, spills: list[Spill], total: int, shard_bytes: int, run: Runner
+) -> list[list[Spill]]:
     """Groups of spills in key order, sorted by as many bytes as make a section fit a shard."""
-    groups, depth = [spills], 1
+    groups = [spills]
+    depth = 1
     while total > shard_bytes * SECTIONS**depth:
-        plans = []
-        for number, group in enumerate(groups):
-            for section, sizes in enumerate(np.array([spill.sample_bytes for spill in group]).T):
-                for first, stop in pairwise(even_cuts(sizes, ceil(sizes.sum() / space.spill_bytes))):
-                    plans.append((number, section, first, stop, sizes[first:stop].sum()))
-        tasks = (
-            partial(
-                space.rescatter,
-                f"sort-{depth}-{task}",
-                _extents(groups[number][first:stop], section, section + 1),
-                depth,
-            )
-            for task, (number, section, first, stop, _) in enumerate(plans)
-        )
-        finer: dict[tuple[int, int], list[Spill]] = {}
-        for spill, plan in zip(
-            _with_progress(run, tasks, [plan[-1] for plan in plans], "shuffling"), plans, strict=True
-        ):
-            finer.setdefault(plan[:2], []).append(spill)
-        groups, depth = list(finer.values()), depth + 1
+        groups = _sorted_by_next_byte(space, groups, depth, run)
+        depth += 1
     return groups
+
+
+def _sorted_by_next_byte(space: Workspace, groups: list[list[Spill]], depth: int, run: Runner) -> list[list[Spill]]:
+    """Each section of each group becomes a group of its own."""
+    tasks: list[partial[Spill]] = []
+    owners, sizes = [], []
+    for number, group in enumerate(groups):
+        for section in range(SECTIONS):
+            by_spill = np.array([spill.sample_bytes[section] for spill in group])
+            for first, stop in pairwise(even_cuts(by_spill, ceil(by_spill.sum() / space.spill_bytes))):
+                extents = _extents(group[first:stop], section, section + 1)
+                tasks.append(partial(space.rescatter, f"sort-{depth}-{len(tasks)}", extents, depth))
+                owners.append((number, section))
+                sizes.append(by_spill[first:stop].sum())
+    finer: dict[tuple[int, int], list[Spill]] = {}
+    for spill, owner in zip(_with_progress(run, tasks, sizes, "shuffling"), owners, strict=True):
+        finer.setdefault(owner, []).append(spill)
+    return list(finer.values())

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from streampack import records, tokenized
-from streampack.records import MISSING, OTHER_CONTENT, Record
+from streampack.core import records, tokenized
+from streampack.core.records import MISSING, OTHER_CONTENT, Record
 
 
 def _plain(value: Any) -> Any:

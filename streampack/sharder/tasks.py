@@ -17,27 +17,32 @@ import msgspec
 import numpy as np
 import zstandard
 
-from streampack import keyed
+from streampack.core import keyed
+from streampack.core.tokens import lengths_of, offsets_of
 from streampack.corpus import Documents
 from streampack.errors import DataError, Missing
 from streampack.sharder.samples import from_sample
 from streampack.shards import blocks, frames
 from streampack.shards.manifest import WORK_FOLDER, ShardEntry
 from streampack.storage import File, Reader, Store
-from streampack.tokens import lengths_of, offsets_of
 
 T = TypeVar("T")
 SECTIONS = 256
 _UNITS_AHEAD = 16
+_SAMPLE_OVERHEAD_BYTES = 100  # what Python spends on holding one
 
 
 class Spill(msgspec.Struct):
+    """Where the sections of one spill file are."""
+
     name: str
     offsets: list[int]  # of its sections in the file
     sample_bytes: list[int]  # in each section
 
 
 class Scattered(msgspec.Struct):
+    """What one reading task wrote, and what became of its records."""
+
     spills: list[Spill]
     counts: dict[str, int]
 
@@ -53,6 +58,8 @@ class Extent(NamedTuple):
 
 @dataclass
 class Workspace:
+    """The output folder, and the tasks that write in it."""
+
     store: Store
     folder: str
     key: int | None  # None keeps the order
@@ -77,7 +84,10 @@ class Workspace:
 
     def _scatter(self, name: str, documents: Documents, units: range) -> Scattered:
         spills: list[Spill] = []
-        samples, origins, num_bytes, counts = list[bytes](), list[np.ndarray](), 0, Counter[str]()
+        samples: list[bytes] = []
+        origins: list[np.ndarray] = []
+        num_bytes = 0
+        counts = Counter[str]()
 
         def flush() -> None:
             positions = np.concatenate(origins)
@@ -95,7 +105,7 @@ class Workspace:
                         num_bytes = 0
                     samples += kept.documents
                     origins.append(kept.origins)
-                    num_bytes += int(kept.sizes.sum()) + 100 * len(kept.documents)
+                    num_bytes += int(kept.sizes.sum()) + _SAMPLE_OVERHEAD_BYTES * len(kept.documents)
                     counts.update(kept.counts)
         if samples:
             flush()
@@ -113,7 +123,7 @@ class Workspace:
         if self.key is None:
             sections = offsets_of(sizes)[:-1] * SECTIONS // max(1, sizes.sum())
         else:
-            sections = (keys >> 8 * (7 - depth) & 0xFF).astype(np.int64)
+            sections = keys.astype(">u8").view(np.uint8)[depth::8].astype(np.int64)  # each key's byte at that depth
         members = np.split(np.argsort(sections, kind="stable"), np.cumsum(np.bincount(sections, None, SECTIONS))[:-1])
         # A local disk is faster than any real compression.
         compressor = zstandard.ZstdCompressor(-100 if self.store.is_local else 1, write_checksum=True)
@@ -121,7 +131,7 @@ class Workspace:
         for chosen in members:
             section = msgspec.msgpack.encode((keys[chosen].tobytes(), [samples[i] for i in chosen.tolist()]))
             frame = compressor.compress(section) if len(chosen) else b""
-            stored.append(frame and len(frame).to_bytes(4, "little") + frame)
+            stored.append(len(frame).to_bytes(4, "little") + frame if frame else b"")
         self.store.write(self.path(name), b"".join(stored))
         offsets = offsets_of(lengths_of(stored))
         return Spill(name, offsets.tolist(), [int(sizes[chosen].sum()) for chosen in members])
@@ -168,10 +178,10 @@ class Workspace:
         return ShardEntry(name, len(data), num_blocks, len(samples), int(sizes.sum()), crc32, sha256)
 
 
-def even_cuts(sizes: np.ndarray, num_runs: int) -> list[int]:
-    """The edges of up to this many runs of about the same total, none of which is empty."""
+def even_cuts(sizes: np.ndarray, count: int) -> list[int]:
+    """The edges of up to this many stretches of about the same total, none of which is empty."""
     offsets = offsets_of(sizes)
-    middles = (offsets[:-1] + offsets[1:]) * num_runs // (2 * max(1, offsets[-1]))
+    middles = (offsets[:-1] + offsets[1:]) * count // (2 * max(1, offsets[-1]))
     filled = sizes.nonzero()[0]
     firsts = filled[np.unique(middles[filled], return_index=True)[1]].tolist()
     return [0, *firsts[1:], len(sizes)] if firsts else []

@@ -51,6 +51,8 @@ def _checksum(frame: bytes, is_compressed: bool) -> int:
 
 
 class SeekTable:
+    """Where each block's frame is in a shard, and its checksum."""
+
     def __init__(self, data: bytes, crc32: int, name: str, is_compressed: bool) -> None:
         self._name, self._is_compressed = name, is_compressed
         if zlib.crc32(data) != crc32:

@@ -12,6 +12,8 @@ VERSION = 1
 
 
 class ShardEntry(msgspec.Struct, frozen=True, gc=False):
+    """One shard, as the manifest vouches for it."""
+
     name: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*$")]  # never a path out of the folder
     num_bytes: int
     num_blocks: Annotated[int, msgspec.Meta(ge=1)]
@@ -22,6 +24,8 @@ class ShardEntry(msgspec.Struct, frozen=True, gc=False):
 
 
 class Manifest(msgspec.Struct, kw_only=True):
+    """A corpus's shards, in order."""
+
     format: str = "streampack"
     version: int = VERSION
     text_field: str  # what the text was called in the input

@@ -10,6 +10,8 @@ _MOST_OPEN_MEMBERS = 256
 
 
 class OpenMembers:
+    """Ranged reads in one archive, each from the open handle that is nearest before it."""
+
     def __init__(self, fs: Any) -> None:
         self._fs = fs
         self._lock = threading.Lock()  # all members share the archive's own file position

@@ -19,6 +19,8 @@ _KEPT_SHARE = 0.9  # of the limit after a sweep, so that sweeps are rare
 
 
 class Cache:
+    """Bytes by a key that names a range of one version of a file."""
+
     def __init__(self, folder: str, limit_bytes: int) -> None:
         # A folder of its own, since a sweep deletes what it finds.
         self._folder, self._limit_bytes = Path(folder).expanduser() / "streampack-blocks", limit_bytes
@@ -61,13 +63,13 @@ class Cache:
         ledger.write_text(str(used + num_bytes))
 
     def _sweep(self, target_bytes: float) -> int:
-        entries = sorted((s.st_mtime, s.st_size, path) for path in self._folder.glob("*.block") if (s := path.stat()))
-        used = sum(size for _, size, _ in entries)
-        for _, size, path in entries:
+        entries = {path: path.stat() for path in self._folder.glob("*.block")}
+        used = sum(status.st_size for status in entries.values())
+        for path in sorted(entries, key=lambda path: entries[path].st_mtime):
             if used <= target_bytes:
                 break
             path.unlink()
-            used -= size
+            used -= entries[path].st_size
         return used
 
 

@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self, TypeVar
 
+from streampack.core.retry import Attempts
 from streampack.errors import Cancelled
-from streampack.retry import Attempts
 from streampack.storage.cache import Cache
 from streampack.storage.ranges import CONCURRENT_REQUESTS
 from streampack.storage.store import File
@@ -37,6 +37,8 @@ class _Once:
 
 
 class Reader(Attempts):
+    """Leaving it, as a context manager, gives up every read that is still under way."""
+
     def __init__(self, cache: Cache | None = None) -> None:
         super().__init__()
         self._cache = cache

@@ -7,17 +7,17 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import fsspec
 
-from streampack import failures, retry
+from streampack.core import failures, retry
+from streampack.core.failures import redact
+from streampack.core.retry import Attempts, Retrier
 from streampack.errors import Cancelled, ConfigError, DataError, Missing
-from streampack.failures import redact
-from streampack.retry import Attempts, Retrier
 from streampack.storage.archive import OpenMembers
 from streampack.storage.ranges import CLIENTS, CONCURRENT_REQUESTS, Range, from_http
 
@@ -34,6 +34,8 @@ _turns: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}  # each process 
 
 @dataclass(frozen=True)
 class File:
+    """A file as it was when it was listed."""
+
     store: "Store"
     path: str = field(repr=False)
     size: int
@@ -59,6 +61,8 @@ class File:
 
 
 class Store:
+    """The filesystem behind a URL, opened once in each process."""
+
     def __init__(self, url: str, options: dict[str, Any] | None, timeout_seconds: float, retry_seconds: float) -> None:
         self._url, self._options = url, options or {}
         self._timeout_seconds = timeout_seconds
@@ -105,8 +109,8 @@ class Store:
     def path(self, url: str) -> str:
         if self.is_http:
             return url
-        fs = self.retry(url, lambda: self.fs)  # an archive is read as it is opened
-        return str(self._inner_path if self.is_chained else fs._strip_protocol(url))
+        self.retry(url, lambda: self.fs)  # an archive is read as it is opened
+        return str(self._inner_path if self.is_chained else fsspec.core.strip_protocol(url))
 
     def pinned(self, path: str) -> str:
         """On the Hub, the same path at the commit that its revision means now, so that no push changes it."""
@@ -117,10 +121,13 @@ class Store:
             raise ConfigError(f"{self.name(path)} is not in a repository; give a data set's or a model's path")
         repository = found.repo_id, found.repo_type, found.revision
         if repository not in self._commits:
-            look_up = partial(self.fs._api.repo_info, found.repo_id, repo_type=found.repo_type, revision=found.revision)
-            self._commits[repository] = self.retry(path, look_up).sha
-        commit = self._commits[repository]
-        return str(replace(found, revision=commit, _raw_revision=commit).unresolve())
+            from huggingface_hub import HfApi
+
+            api = HfApi(endpoint=self.fs.endpoint, token=self.fs.token)
+            look_up = partial(api.repo_info, found.repo_id, repo_type=found.repo_type, revision=found.revision)
+            self._commits[repository] = str(self.retry(path, look_up).sha)
+        kind = "" if found.repo_type == "model" else f"{found.repo_type}s/"
+        return f"{kind}{found.repo_id}@{self._commits[repository]}/{found.path_in_repo}".rstrip("/")
 
     def join(self, folder: str, name: str) -> str:
         base, mark, query = folder.partition("?") if self.is_http else (folder, "", "")

@@ -56,13 +56,13 @@ class ByteStream(io.RawIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         stop = self._file.size if size is None or size < 0 else min(self._file.size, self._position + size)
-        parts = []
+        pieces = []
         while self._position < stop:
             self._hold(stop - self._position)
-            parts.append(self._held[self._position - self._held_at : stop - self._held_at])
-            self._position += len(parts[-1])
-        self._reader.count("bytes_used", sum(map(len, parts)))
-        return b"".join(parts)
+            pieces.append(self._held[self._position - self._held_at : stop - self._held_at])
+            self._position += len(pieces[-1])
+        self._reader.count("bytes_used", sum(map(len, pieces)))
+        return b"".join(pieces)
 
     def readinto(self, target) -> int:  # type: ignore[no-untyped-def]
         data = self.read(len(target))
@@ -74,10 +74,12 @@ class ByteStream(io.RawIOBase):
         if self._position >= self._file.size:
             return b""
         self._hold(1)
-        return self._held[(at := self._position - self._held_at) : at + _OVERRUN_BYTES]
+        at = self._position - self._held_at
+        return self._held[at : at + _OVERRUN_BYTES]
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        origins = {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self._file.size}
+        self._position = origins[whence] + offset
         return self._position
 
     def tell(self) -> int:

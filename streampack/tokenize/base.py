@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from streampack import keyed
+from streampack.core import keyed
+from streampack.core.tokens import Tokens
 from streampack.errors import ConfigError
-from streampack.tokens import Tokens
 
 # The usual names of each special token, for tokenizers whose files give it no role.
 USUAL_NAMES = {
@@ -42,6 +42,8 @@ class Template:
 
 
 class Tokenizer(ABC):
+    """Texts to ids and back, and which ids are special."""
+
     engine: str
     hint = ""  # how to get a faster engine, if there is one
     size: int  # one more than the largest id
@@ -60,6 +62,10 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
+
+    def ids(self, text: str) -> list[int]:
+        """One text's ids, with no special token added or recognised."""
+        return list(self.encode([text.encode()]).ids.tolist())
 
     def prepare_for(self, threads: int) -> None:  # noqa: B027
         """Do now whatever that many threads would otherwise hold up the first batch with."""

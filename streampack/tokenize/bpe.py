@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from streampack.core.tokens import SpacedTokens, Tokens
 from streampack.tokenize import disputed
 from streampack.tokenize.engines import (
     BYTE_OF_CHARACTER,
@@ -18,7 +19,6 @@ from streampack.tokenize.engines import (
     added_token,
     ordinary_added_tokens,
 )
-from streampack.tokens import SpacedTokens, Tokens
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"

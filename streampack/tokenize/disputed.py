@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from streampack.tokens import lengths_of, offsets_of
+from streampack.core.tokens import lengths_of, offsets_of
 
 _MANY_TEXTS = 500
 

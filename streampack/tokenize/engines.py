@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import tokenizers
 
-from streampack.tokens import Tokens, lengths_of, offsets_of
+from streampack.core.tokens import Tokens, lengths_of, offsets_of
 
 IS_TOKENIZERS_1 = hasattr(tokenizers.Tokenizer, "compile")
 CACHE_BYTES = 128 << 20  # for each engine's words

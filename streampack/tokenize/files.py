@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from streampack.core.retry import Retrier
 from streampack.errors import ConfigError, Missing, StorageError
-from streampack.retry import Retrier
 
 Json = dict[str, Any]
 Fetch = Callable[[str], bytes | None]  # a file by its name; None if there is none

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from streampack.core.tokens import Tokens, lengths_of, offsets_of
 from streampack.errors import ConfigError, DataError
 from streampack.tokenize.base import Template, Tokenizer, usual_roles
-from streampack.tokens import Tokens, lengths_of, offsets_of
 
 
 class ByteTokenizer(Tokenizer):

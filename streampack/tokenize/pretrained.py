@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 import psutil
 
-from streampack import keyed
+from streampack.core import keyed
+from streampack.core.tokens import Tokens, offsets_of
 from streampack.errors import ConfigError
 from streampack.tokenize import engines
 from streampack.tokenize.base import PROBES, Tokenizer
@@ -23,7 +24,6 @@ from streampack.tokenize.engines import BYTE_OF_CHARACTER, FastEngine, Reference
 from streampack.tokenize.spec import Spec
 from streampack.tokenize.unigram import WordCache
 from streampack.tokenize.wordpiece import Nanotoken
-from streampack.tokens import Tokens, offsets_of
 
 log = logging.getLogger("streampack")
 
@@ -81,7 +81,7 @@ class PretrainedTokenizer(Tokenizer):
             try:
                 engine = kind(prepared.spec_json)
             except ImportError:
-                self.hint = f"; to get the same ids faster, install {kind.install}"
+                self.hint = f"to get the same ids faster, install {kind.install}"
                 continue
             except (ValueError, RuntimeError) as error:
                 log.debug("%s refuses this tokenizer: %s", kind.library, error)

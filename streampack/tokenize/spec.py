@@ -15,6 +15,8 @@ _ROBERTA_TYPES = ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet")
 
 @dataclass
 class Spec:
+    """A tokenizer.json, and what the files beside it say."""
+
     original: dict[str, Any]
     private: dict[str, Any]  # no truncation, padding, dropout or post-processor; control tokens renamed
     vocabulary: dict[str, int]

@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from streampack.core.tokens import Tokens, gather, lengths_of, offsets_of
 from streampack.tokenize import engines
 from streampack.tokenize.engines import JOINT, FastEngine, Prepared, Reference, added_token, ordinary_added_tokens
-from streampack.tokens import Tokens, gather, lengths_of, offsets_of
 
 _ENTRY_BYTES = 120  # what Python spends on a dict entry and its two objects
 _WORDS_PER_TEXT = 256  # longer texts are slower for each word, and leave tokenizers' threads idle

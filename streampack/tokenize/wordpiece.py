@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from streampack.core.tokens import Tokens
 from streampack.tokenize import disputed
 from streampack.tokenize.engines import IS_TOKENIZERS_1, FastEngine, Prepared, Reference, ordinary_added_tokens
-from streampack.tokens import Tokens
 
 
 class Nanotoken(FastEngine):

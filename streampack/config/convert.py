@@ -1,0 +1,66 @@
+"""Check settings against a schema, and say what is wrong in the user's own terms."""
+
+import difflib
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, TypeVar, get_args, get_type_hints
+
+import msgspec
+import numpy as np
+
+from streampack.errors import ConfigError
+
+T = TypeVar("T", bound=msgspec.Struct)
+
+
+def convert(settings: Mapping[str, Any], schema: type[T], context: str = "") -> T:
+    """`context` starts each message."""
+    known = schema.__struct_fields__
+    if unknown := [name for name in settings if name not in known]:
+        alike = difflib.get_close_matches(str(unknown[0]), known, 1)
+        remedy = f"did you mean `{alike[0]}`?" if alike else f"the settings are {', '.join(known)}"
+        raise ConfigError(f"{context}`{unknown[0]}` is not a setting; {remedy}")
+    plain = {name: _plain(value) for name, value in settings.items()}
+    try:
+        return msgspec.convert(plain, schema, strict=False)  # a URL's options are all text
+    except msgspec.ValidationError as error:
+        raise ConfigError(context + _describe(error, settings, schema)) from None
+
+
+def convert_mode(setting: str, given: Any, union: Any) -> Any:
+    """A packing or an objective: its name, or a mapping of `kind` and that kind's options."""
+    if isinstance(given, get_args(union)):
+        return given
+    kinds = {kind.__struct_config__.tag: kind for kind in get_args(union)}
+    options = dict(given) if isinstance(given, Mapping) else {"kind": given}
+    name = options.pop("kind", None)
+    if not isinstance(name, str) or name not in kinds:
+        raise ConfigError(f"{setting}: the kind {name!r} is unknown; use one of {list(kinds)}")
+    return convert(options, kinds[name], f"{setting}: ")
+
+
+def _describe(error: msgspec.ValidationError, settings: Mapping[str, Any], schema: type) -> str:
+    if isinstance(error.__cause__, ConfigError):
+        return str(error.__cause__)
+    problem, _, path = str(error).partition(" - at `$.")
+    name = re.split(r"\W", path)[0]
+    if name == "where":
+        problem += '; it is a list like [["score", ">=", 3]]'
+    if choices := _choices(get_type_hints(schema).get(name)):
+        problem += f"; use one of {choices}"
+    if name in settings and name != "storage_options":  # which may hold a secret
+        return f"{name}={settings[name]!r:.200}: {problem}"
+    return f"{name}: {problem}" if name else problem
+
+
+def _choices(annotation: Any) -> list[str]:
+    if isinstance(annotation, str):
+        return [annotation]
+    return [word for inner in get_args(annotation) for word in _choices(inner)]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,215 @@
+"""The schema. Every default stands here, or with its packing or objective."""
+
+import codecs
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, cast
+
+import msgspec
+
+from streampack.config.convert import convert, convert_mode
+from streampack.core import naming
+from streampack.custom import CustomFormat, CustomObjective
+from streampack.errors import ConfigError, NoSuchSplit
+from streampack.objectives import AnyObjective, Causal, Objective
+from streampack.objectives.custom import Custom
+from streampack.packing import AnyPacking, Concat
+from streampack.packing.base import Positive
+
+Natural = Annotated[int, msgspec.Meta(ge=0)]
+Amount = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
+Weight = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
+Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
+
+LONE_SOURCE = "default"  # the name of a source that is not part of a mix
+MAX_SEQ_LEN = 1 << 24
+MAX_GLOBAL_BATCH_SIZE = 1 << 20
+
+
+class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """How records are read. In a mix, each source may have its own."""
+
+    format: Any = None  # an extension, or a CustomFormat
+    text_field: str = "text"
+    document: Literal["file", "paragraph", "line"] = "file"
+    encoding: str = "utf-8"
+    separator: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
+    where: list[tuple[str, Operator, Any]] | None = None
+    transform: Any = None
+    split: str = "train"
+    holdout: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0
+    subsample: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
+    on_error: Literal["raise", "skip"] = "raise"
+    storage_options: dict[str, Any] | None = None
+    timeout_seconds: Amount = 60
+    retry_seconds: Annotated[float, msgspec.Meta(ge=0)] = 600
+
+    def __post_init__(self) -> None:
+        try:
+            "a".encode(self.encoding)
+        except LookupError:
+            raise ConfigError(f'encoding={self.encoding!r} is unknown; use a name such as "cp1252"') from None
+        self.encoding = codecs.lookup(self.encoding).name
+        if not isinstance(self.format, str | CustomFormat | None):
+            raise ConfigError(f'format={self.format!r:.200}: give an extension such as "jsonl", or a CustomFormat')
+        if self.transform is not None and not callable(self.transform):
+            raise ConfigError("`transform` must be a function from a record to a record or None")
+        if self.split == naming.ALL and self.holdout:
+            raise ConfigError('split="all" reads what `holdout` should keep for validation: leave one of them out')
+        for field, operator, value in self.where or []:
+            if operator in ("in", "not in") and not isinstance(value, list | tuple | set | frozenset):
+                raise ConfigError(f"where: `{field} {operator}` needs a list of values, not {value!r}")
+            if operator in ("<", "<=", ">", ">=") and (value is None or isinstance(value, list | tuple | dict)):
+                raise ConfigError(f"where: `{field} {operator}` needs a number, a date or a text, not {value!r}")
+            if isinstance(value, list) and {bool, str} <= set(map(type, value)):
+                raise ConfigError(f"where: {value} mixes words and truth values. In YAML, quote words such as 'no'.")
+
+    @property
+    def extension(self) -> str:
+        """What `format` says that every file is, if it says so."""
+        return self.format if isinstance(self.format, str) else ""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(...)"  # storage_options holds credentials
+
+
+class SourceConfig(Reading, kw_only=True):
+    """One source, with the settings that it takes from its mix filled in."""
+
+    path: Any
+    weight: Weight = 1
+    max_epochs: Positive | None = None
+
+
+class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
+    """What changes from some step on."""
+
+    step: Natural | None = None
+    num_tokens: Natural | None = None
+    weights: dict[str, Weight] | None = None
+    ramp_steps: Natural = 0
+    global_batch_size: Positive | None = None
+
+    def __post_init__(self) -> None:
+        if (self.step is None) == (self.num_tokens is None):
+            raise ConfigError("a phase starts at a `step` or at `num_tokens`: give one of them")
+        if self.weights is not None and not any(self.weights.values()):
+            raise ConfigError("a phase's `weights` are all 0: give some source a weight")
+        if self.ramp_steps and self.weights is None:
+            raise ConfigError("`ramp_steps` ramps `weights`, and this phase has none")
+
+
+class Config(Reading, kw_only=True):
+    """All of a dataset's settings. keywords.py says what each means."""
+
+    source: Any
+    tokenizer: Any
+    seq_len: Annotated[int, msgspec.Meta(ge=1, le=MAX_SEQ_LEN)]
+    batch_size: Positive
+    global_batch_size: Positive | None = None
+    steps: Positive | None = None
+    num_tokens: Positive | None = None
+    epochs: Positive | None = None
+    drop_last: bool = False
+    seed: Natural = 0
+    shuffle: bool = True
+    shuffle_mb: Amount | None = None
+    packing: AnyPacking = Concat()
+    objective: AnyObjective | Custom = Causal()
+    bos: bool | int | str | None = None
+    eos: bool | int | str | None = None
+    pad: bool | int | str | None = None
+    phases: list[Phase] = []
+    skip_steps: list[tuple[Natural, Natural]] = []
+    rank: Natural | None = None
+    world_size: Positive | None = None
+    process_group: Any = None
+    threads: Annotated[int, msgspec.Meta(ge=0, le=256)] | None = None
+    lanes: tuple[Positive, Positive] | None = None
+    cache_dir: str | None = None
+    cache_gb: Amount = 50
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        ends = [name for name in ("steps", "num_tokens", "epochs") if getattr(self, name)]
+        if len(ends) > 1:
+            raise ConfigError(f"`{ends[0]}` and `{ends[1]}` both say where the stream ends: give one")
+        if not ends:
+            self.epochs = 1
+        if any(first > last for first, last in self.skip_steps):
+            raise ConfigError("skip_steps: each entry is [first, last], with first <= last")
+        if self.packing.needs_fixed_batch and any(phase.global_batch_size for phase in self.phases):
+            raise ConfigError("this packing's rows depend on the global batch size, so no phase may change it")
+        self._check_mix(self.sources())
+
+    def _check_mix(self, sources: dict[str, SourceConfig]) -> None:
+        if unknown := [name for phase in self.phases for name in phase.weights or {} if name not in sources]:
+            raise ConfigError(f"a phase weighs {unknown[0]!r}, which is not one of the sources {list(sources)}")
+        if not any(source.weight for source in sources.values()):
+            raise ConfigError("every source's `weight` is 0: give some source a weight")
+        if len(sources) == 1:
+            return
+        if self.epochs and self.split == "train":
+            raise ConfigError(
+                "a mix has no epochs, since its weights use up its sources at different rates: set `steps` or "
+                "`num_tokens`. For one pass over everything, give the paths as a list."
+            )
+        if self.packing.is_contiguous:
+            raise ConfigError("a mix moves rows between sources at each step, so it cannot be `contiguous`")
+
+    def training_sources(self) -> dict[str, SourceConfig]:
+        """Those that the same mix would train on."""
+        return {name: msgspec.structs.replace(source, split=naming.TRAIN) for name, source in self.sources().items()}
+
+    def sources(self) -> dict[str, SourceConfig]:
+        """By name, each with the reading settings that it does not override."""
+        shared = {name: getattr(self, name) for name in Reading.__struct_fields__}
+        given = self.source if isinstance(self.source, Mapping) else {LONE_SOURCE: {"path": self.source}}
+        if not given:
+            raise ConfigError("`source` is an empty mix: name at least one source")
+        found = {}
+        for name, entry in sorted(given.items(), key=lambda item: str(item[0])):
+            if not isinstance(entry, Mapping) or "path" not in entry:
+                raise ConfigError(f'source {name!r} must be like {{"path": ..., "weight": 0.5}}')
+            settings = {**shared, **entry}
+            if "split" in entry:
+                settings.update(self._split_of_source(str(name), entry))
+            found[str(name)] = convert(settings, SourceConfig, f"source {name!r}: ")
+        return found
+
+    def _split_of_source(self, name: str, entry: Mapping[str, Any]) -> dict[str, Any]:
+        """A source's own `split` must not let one mix give the same records to training and to validation."""
+        own = str(entry["split"])
+        if naming.is_for_evaluation(own):
+            if self.split == naming.TRAIN:
+                raise ConfigError(
+                    f"source {name!r} has split={own!r} in a mix that is for training. To evaluate on the mix, "
+                    'set its own `split` to "all". To train on those files, give them as the `path`.'
+                )
+            return {}
+        if not naming.is_for_evaluation(self.split):
+            return {"holdout": entry.get("holdout", 0)} if own == naming.ALL else {}
+        if own == naming.ALL:
+            raise NoSuchSplit(
+                f'source {name!r} has split="all", so it is trained on whole, and has no {self.split!r}. '
+                "Leave it out of this mix, or leave its `split` out."
+            )
+        return {"split": self.split}
+
+
+def make_config(settings: Mapping[str, Any]) -> Config:
+    settings = dict(settings)
+    objective = settings["objective"] = _objective(settings.get("objective", "causal"))
+    settings["packing"] = convert_mode("packing", settings.get("packing", objective.default_packing), AnyPacking)
+    return convert(settings, Config)
+
+
+def sources_of(settings: Mapping[str, Any]) -> dict[str, SourceConfig]:
+    """The sources that some settings name, whatever else those lack."""
+    kept = {name: value for name, value in settings.items() if name == "source" or name in Reading.__struct_fields__}
+    return make_config({**kept, "tokenizer": None, "seq_len": 1, "batch_size": 1, "steps": 1}).sources()
+
+
+def _objective(given: Any) -> Objective:
+    if isinstance(given, CustomObjective):
+        return Custom(custom=given)
+    return cast(Objective, convert_mode("objective", given, AnyObjective))

@@ -1,0 +1,1 @@
+"""What all stages share: tokens, records, names, keyed draws and retries."""

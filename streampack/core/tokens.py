@@ -1,0 +1,112 @@
+"""How tokens travel between stages: as uint32, an id in the low 24 bits and flags above it.
+
+Flags are set from lengths when documents get their BOS and EOS and are packed, so no later stage compares ids,
+and moving a token moves all that is known about it.
+"""
+
+from collections.abc import Sequence, Sized
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+ID_MASK = (1 << 24) - 1
+DOCUMENT = 1 << 31  # the first token of a document, and so of a segment
+SEGMENT = 1 << 30  # the first token of a segment; a row's first token is one without it
+PADDING = 1 << 29
+SPECIAL = 1 << 28  # BOS, EOS or another token that is not the text's own
+CONTEXT = 1 << 27  # attended to, but never a target
+SECOND = 1 << 26  # in the second text of a pair
+CONTEXT_NEXT = 1 << 25  # an EOS that is added after this token is CONTEXT
+
+_GATHERED = 2048
+_LONG_TOKENS = 128
+
+
+class Tokens:
+    """Several token sequences in one flat array: sequence i is ids[offsets[i] : offsets[i + 1]]."""
+
+    labels: np.ndarray | None = None  # 32 bits for each sequence, when it is to be classified
+    owners: np.ndarray | None = None  # each sequence's document, where one may give several
+    cuts: np.ndarray | None = None  # the offsets of sentences, when rows are to end with one
+
+    def __init__(self, ids: np.ndarray, offsets: np.ndarray) -> None:
+        self.ids, self.offsets = ids, offsets
+
+    @staticmethod
+    def join(sequences: Sequence[np.ndarray]) -> "Tokens":
+        ids = np.concatenate([np.empty(0, np.uint32), *sequences], dtype=np.uint32, casting="unsafe")
+        return Tokens(ids, offsets_of(lengths_of(sequences)))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def split(self) -> list[np.ndarray]:
+        return [self.ids[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+    def only(self, ids: np.ndarray, lengths: np.ndarray) -> "Tokens":
+        """These ids as the sequences' own, less the sequences that have none."""
+        kept = Tokens(ids, offsets_of(lengths[lengths > 0]))
+        kept.cuts = self.cuts
+        if self.labels is not None:
+            kept.labels = self.labels[lengths > 0]
+        return kept
+
+
+class SpacedTokens(Tokens):
+    """With a spare place after each sequence, as an engine leaves them. EOS goes there without a copy."""
+
+    def __init__(self, spaced: np.ndarray, spares: np.ndarray) -> None:
+        self.spaced, self.spares = spaced, spares
+        self.offsets = np.concatenate([[0], spares - np.arange(len(spares))])
+
+    @cached_property
+    def ids(self) -> np.ndarray:  # type: ignore[override]
+        if are_long(lengths := self.lengths):
+            return gather(self.spaced, self.spares - lengths, lengths)
+        return np.delete(self.spaced, self.spares)
+
+
+def divide_up(amount: Any, size: Any) -> Any:
+    """Integer division that rounds up, for numbers and arrays."""
+    return -(-amount // size)
+
+
+def lengths_of(items: Sequence[Sized]) -> np.ndarray:
+    return np.fromiter(map(len, items), np.int64, len(items))
+
+
+def distinct(*arrays: np.ndarray) -> np.ndarray:
+    """Their values, sorted. For integers this is many times faster than `np.unique`."""
+    values = np.sort(np.concatenate(arrays))
+    return values[np.append(True, values[1:] != values[:-1])]
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def gather(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """values[start : start + length] for each pair, end to end, in a new array."""
+    if not are_long(lengths):  # a few thousand at a time, so that their indices stay in the CPU's cache
+        some = (slice(first, first + _GATHERED) for first in range(0, max(1, len(starts)), _GATHERED))
+        return np.concatenate([values[ranges(starts[own], lengths[own])] for own in some])
+    stops = (starts + lengths).tolist()
+    return np.concatenate([values[start:stop] for start, stop in zip(starts.tolist(), stops, strict=True)])
+
+
+def are_long(lengths: np.ndarray) -> bool:
+    """Whether one copy for each sequence is quicker than arithmetic on each token."""
+    return bool(lengths.sum() > _LONG_TOKENS * len(lengths))
+
+
+def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
+    """arange(start, start + length) for each pair, end to end."""
+    offsets = offsets_of(lengths)
+    joined = np.repeat(starts - offsets[:-1], lengths)
+    joined += np.arange(offsets[-1])
+    return joined

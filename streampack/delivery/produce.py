@@ -1,0 +1,150 @@
+"""Read the rows of each plan from the lanes. Threads and workers divide the cells, so none repeats work."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+
+from streampack.core.tokens import offsets_of
+from streampack.errors import DataError
+from streampack.lanes.cursor import SliceStart
+from streampack.lanes.lane import OpenLane, Slice
+from streampack.schedule.finite import TickRange
+from streampack.schedule.steps import StepPlan, Turn
+from streampack.schedule.stream import Stream
+from streampack.storage import Reader
+
+_NOT_OURS = -1
+
+
+class PlacedRows(NamedTuple):
+    """Rows of one source, and the index of each among this process's rows of the plan."""
+
+    source: int
+    indices: np.ndarray
+    rows: np.ndarray
+
+
+@dataclass
+class LaneRows:
+    """What one producer read from its lanes for one plan."""
+
+    placed: list[PlacedRows] = field(default_factory=list)
+    starts: dict[int, list[SliceStart]] = field(default_factory=dict)  # by cell, of the slices that were read
+    counts: dict[int, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))  # by source
+    epochs: dict[int, int] = field(default_factory=dict)  # by source, how many have begun
+    storage: Counter[str] = field(default_factory=Counter)
+
+
+class _Read(NamedTuple):
+    cell: int
+    ticks: TickRange
+    lane: OpenLane
+    indices: np.ndarray  # of its rows; a lane that ranks share has some that are _NOT_OURS
+
+
+class Producer:
+    """Runs the lanes of some cells."""
+
+    def __init__(self, stream: Stream, cells: list[int], reader: Reader) -> None:
+        self._stream = stream
+        self._cells = cells
+        self._reader = reader
+        self._open: dict[int, tuple[TickRange, OpenLane]] = {}  # by cell, with what was last read from it
+
+    def produce(self, turn: Turn | None = None) -> Iterator[LaneRows]:
+        return map(self._rows_of, self._stream.schedule.plans(turn))
+
+    def _rows_of(self, plan: StepPlan) -> LaneRows:
+        found = LaneRows()
+        for read in self._reads(plan):  # all lanes are opened before any is read, so that their remote reads overlap
+            rows, indices = self._read(read, plan, found), read.indices
+            if indices.min() == _NOT_OURS:
+                is_ours = indices != _NOT_OURS
+                rows, indices = rows[is_ours], indices[is_ours]
+            found.placed.append(PlacedRows(read.ticks.source, indices, rows))
+        found.storage = self._reader.take_counts()
+        return found
+
+    def _reads(self, plan: StepPlan) -> list[_Read]:
+        strides = self._stream.schedule.strides[plan.shape]
+        is_own = plan.is_own.ravel()
+        by_slot = np.where(is_own, np.cumsum(is_own) - 1, _NOT_OURS)
+        by_cell = by_slot[np.argsort(plan.cells, axis=None, kind="stable")]
+        edges = offsets_of(plan.rows_per_cell(plan.stop_step)).tolist()
+        needed = set(plan.cells[plan.is_own].tolist())
+        reads = []
+        for cell in self._cells:
+            if cell not in needed:
+                continue
+            first = edges[cell]
+            for ticks in self._tick_ranges(plan, cell, edges[cell + 1] - first):
+                stop = first + ticks.num_rows(strides)
+                reads.append(_Read(cell, ticks, self._lane(cell, ticks), by_cell[first:stop]))
+                first = stop
+        return reads
+
+    def _tick_ranges(self, plan: StepPlan, cell: int, num_rows: int) -> list[TickRange]:
+        stream = self._stream
+        if stream.finite:
+            return stream.finite.reads(plan.shape, plan.step, cell, num_rows)
+        source, lane = stream.schedule.cells.lane_of(cell)
+        start = int(plan.ticks[cell])
+        return [TickRange(source, lane, start, start + num_rows * int(plan.strides[cell]))]
+
+    def _lane(self, cell: int, ticks: TickRange) -> OpenLane:
+        """The one that the cell has open, unless opening another is the shorter way to these ticks."""
+        stream = self._stream
+        if stream.finite:
+            start = stream.finite.counts[ticks.source][ticks.lane].start_before(ticks.start)
+        else:
+            start = stream.first_starts[cell]
+        if cell in self._open:
+            last, lane = self._open[cell]
+            goes_on = (last.source, last.lane) == (ticks.source, ticks.lane) and last.stop <= ticks.start
+            if goes_on and start.tick <= max(lane.stop, last.stop):
+                self._open[cell] = ticks, lane
+                return lane
+        lane = OpenLane(stream.lanes[ticks.source].slices(ticks.lane, start, self._reader), start.tick)
+        self._open[cell] = ticks, lane
+        return lane
+
+    def _read(self, read: _Read, plan: StepPlan, found: LaneRows) -> np.ndarray:
+        stream, wanted = self._stream, read.ticks
+        lanes = stream.lanes[wanted.source]
+        packing, spec = lanes.recipe.packing, lanes.recipe.spec
+        stop = wanted.stop + packing.lookahead(spec)
+        is_last = False
+        if stream.finite:
+            end = stream.finite.counts[wanted.source][wanted.lane].num_ticks
+            is_last = wanted.stop >= packing.usable_ticks(end, spec)
+            stop = end if is_last else min(stop, end)
+        # A lane's last read runs it to its end, which shows whether that is where it was counted to be.
+        ticks, slices = read.lane.read(wanted.start, inf if is_last else stop)
+        if ticks is None or read.lane.stop < stop or (is_last and read.lane.stop > stop):
+            raise DataError(
+                f"{lanes.source.description} no longer gives the rows that were counted. Either it changed, or "
+                "`transform` does not always give the same result for the same record."
+            )
+        for used in slices:
+            if is_last or used.start.tick < wanted.stop:
+                self._note(used, read, stream.schedule.strides[plan.shape][wanted.source], found)
+        return packing.rows(ticks, len(read.indices), spec, wanted.start == 0)
+
+    def _note(self, used: Slice, read: _Read, stride: int, found: LaneRows) -> None:
+        source, epoch = read.ticks.source, used.start.epoch
+        settings = self._stream.lanes[source].source
+        if settings.config.max_epochs and epoch >= settings.config.max_epochs:
+            raise DataError(
+                f"source {settings.name!r} has run through its max_epochs of {epoch}. "
+                "Lower its weight, end sooner, or allow more."
+            )
+        found.starts.setdefault(read.cell, []).append(used.start)
+        found.epochs[source] = max(epoch + 1, found.epochs.get(source, 0))
+        # A slice is counted by whoever has its first row, so that the ranks' counts add up.
+        row = min((used.start.tick - read.ticks.start) // stride, len(read.indices) - 1)
+        if used.counts and row >= 0 and read.indices[row] != _NOT_OURS:
+            found.counts[source].update(used.counts)

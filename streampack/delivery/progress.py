@@ -1,0 +1,131 @@
+"""How far the trainer has got in one iteration, and the counts so far."""
+
+from collections import Counter
+from collections.abc import Iterator
+from time import perf_counter
+from typing import Any, TypedDict, cast
+
+import numpy as np
+
+from streampack.core.tokens import DOCUMENT, PADDING
+from streampack.delivery.deliver import EMPTY, Delivery
+from streampack.delivery.produce import LaneRows
+from streampack.schedule.state import State
+from streampack.schedule.stream import Stream
+
+
+class Counts(TypedDict):
+    """What was delivered, what was read and what became of it, and the work of `overflow`."""
+
+    rows: int
+    tokens: int
+    documents: int
+    records: int
+    filtered_records: int
+    empty_records: int
+    bad_records: int
+    split_documents: int
+    truncated_documents: int
+    truncated_tokens: int
+    dropped_documents: int
+    dropped_tokens: int
+
+
+class SourceStats(Counts):
+    epochs: int  # that it has begun
+
+
+class Stats(Counts):
+    """One rank's counts since `iter`. docs/settings.md says what each is."""
+
+    padding_tokens: int
+    bytes_read: int
+    retries: int
+    cache_hits: int
+    wait_seconds: float
+    read_seconds: float
+    tokenize_seconds: float
+    pack_seconds: float
+    sources: dict[str, SourceStats]
+
+
+class Progress:
+    """Counts are added up a delivery at a time, which costs far less than a batch at a time."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self._delivery: Delivery | None = None
+        self._num_rows = 0  # of that delivery, that the trainer has had
+        self._width = 0  # of the widest batch among those rows
+        self._capacity = 0  # of all batches so far, in tokens
+        self._wait_seconds = 0.0
+        self._counts = [Counter[str]() for _ in stream.lanes]
+        self._epochs = [0] * len(stream.lanes)
+        self._storage = Counter[str]()
+
+    def watching(self, produced: Iterator[list[LaneRows]]) -> Iterator[list[LaneRows]]:
+        """The same, with the waits and the producers' counts noted."""
+        while True:
+            began = perf_counter()
+            arrived = next(produced)
+            self._wait_seconds += perf_counter() - began
+            for found in arrived:
+                self._storage.update(found.storage)
+                for source, counts in found.counts.items():
+                    self._counts[source].update(counts)
+                for source, epochs in found.epochs.items():
+                    self._epochs[source] = max(self._epochs[source], epochs)
+            yield arrived
+
+    def give(self, delivery: Delivery, num_rows: int, shape: tuple[int, ...]) -> None:
+        """With a batch of this shape, the trainer has now had this many of the delivery's rows."""
+        batch_size, width = shape
+        if delivery is not self._delivery:
+            self._add_given(self._counts)
+            self._delivery, self._width = delivery, 0
+        self._num_rows = num_rows
+        self._width = max(self._width, width)
+        self._capacity += batch_size * width
+
+    def _add_given(self, totals: list[Counter[str]]) -> None:
+        if self._delivery is None:
+            return
+        rows = self._delivery.rows[: self._num_rows, : self._width]
+        sources = self._delivery.sources[: self._num_rows]
+        is_one_source = len(totals) == 1
+        for source in [0] if is_one_source else set(sources.tolist()) - {EMPTY}:
+            own = rows if is_one_source else rows[sources == source]
+            has_padding = (own[:, -1] & PADDING).any()
+            counts = totals[source]
+            counts["rows"] += int(np.count_nonzero(sources == source))
+            counts["tokens"] += own.size - int(np.count_nonzero(own & PADDING)) if has_padding else own.size
+            counts["documents"] += int(np.count_nonzero(own >= DOCUMENT))
+
+    def state(self) -> State:
+        return self._delivery.state_after(self._num_rows) if self._delivery else self.stream.start
+
+    def stats(self) -> Stats:
+        totals = [counts.copy() for counts in self._counts]
+        self._add_given(totals)
+        self._add_empty_lanes(totals)
+        sources = {}
+        for lanes, counts, epochs in zip(self.stream.lanes, totals, self._epochs, strict=True):
+            sources[lanes.source.name] = {name: counts[name] for name in Counts.__annotations__} | {"epochs": epochs}
+        stats: dict[str, Any] = {name: sum(counts[name] for counts in totals) for name in Counts.__annotations__}
+        stats["padding_tokens"] = self._capacity - stats["tokens"]
+        for name in ("bytes_read", "retries", "cache_hits"):
+            stats[name] = self._storage[name]
+        stats["wait_seconds"] = self._wait_seconds
+        for stage in ("read", "tokenize", "pack"):
+            stats[f"{stage}_seconds"] = self._storage[stage] / 1e9
+        return cast(Stats, {**stats, "sources": sources})
+
+    def _add_empty_lanes(self, totals: list[Counter[str]]) -> None:
+        """A finite pass never reads a lane that has no rows, so rank 0 counts what was in it."""
+        finite = self.stream.finite
+        if finite is None or self.stream.setup.topology.rank:
+            return
+        for counts, lanes in zip(totals, finite.counts, strict=True):
+            for lane in lanes:
+                if not lane.num_ticks:
+                    counts.update(lane.counts)

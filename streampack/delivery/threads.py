@@ -1,0 +1,69 @@
+"""Run producers in threads, a few plans ahead of the trainer."""
+
+import atexit
+import queue
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from streampack.delivery.produce import LaneRows, Producer
+from streampack.schedule.steps import Turn
+from streampack.schedule.stream import Stream
+from streampack.storage import Reader
+
+_PLANS_AHEAD = 2
+
+
+@contextmanager
+def running(stream: Stream, num_threads: int, turn: Turn | None = None) -> Iterator[Iterator[list[LaneRows]]]:
+    """What the producers read for each plan. With no threads, they work in the caller's. On leaving, none is left."""
+    cells = stream.schedule.own_cells
+    with stream.setup.reader() as reader:
+        if not num_threads:
+            yield ([found] for found in Producer(stream, cells, reader).produce(turn))
+            return
+        count = min(num_threads, len(cells))
+        producers = [Producer(stream, cells[number::count], reader) for number in range(count)]
+        threads = [_Thread(producer.produce(turn), reader) for producer in producers]
+        try:
+            for thread in threads:
+                thread.start()
+            yield iter(lambda: [thread.take() for thread in threads], None)
+        finally:
+            for thread in threads:
+                thread.stop()
+
+
+class _Thread(threading.Thread):
+    def __init__(self, produced: Iterator[LaneRows], reader: Reader) -> None:
+        super().__init__(name="streampack-lanes", daemon=True)
+        self._produced = produced
+        self._reader = reader
+        self._ready: queue.Queue[Any] = queue.Queue(_PLANS_AHEAD)
+        # A daemon that is still inside native code when Python shuts down can abort the process.
+        atexit.register(self.stop)
+
+    def run(self) -> None:
+        try:
+            for found in self._produced:
+                self._reader.check()
+                self._ready.put(found)
+        except BaseException as error:
+            self._ready.put(error)
+
+    def take(self) -> LaneRows:
+        found = self._ready.get()
+        if isinstance(found, BaseException):
+            raise found
+        return found
+
+    def stop(self) -> None:
+        atexit.unregister(self.stop)
+        self._reader.cancelled.set()
+        # The collector may end an iteration from any thread, this one included.
+        while self.is_alive() and self is not threading.current_thread():
+            with suppress(queue.Empty):
+                while True:
+                    self._ready.get_nowait()
+            self.join(0.01)

@@ -1,0 +1,57 @@
+"""A source, opened: its settings and its documents."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from streampack.config import SourceConfig
+from streampack.corpus import Documents, Units, find_inputs
+from streampack.corpus.fingerprint import closer_look, reading_fingerprint
+from streampack.corpus.splits import split_interval
+from streampack.errors import ConfigError
+from streampack.formats import Format
+from streampack.formats.memory import SYNTHETIC, Synthetic
+from streampack.lanes.recipe import Recipe
+from streampack.storage import Reader
+
+
+@dataclass
+class Source:
+    """One corpus of a stream: its documents, and how they become rows."""
+
+    name: str
+    config: SourceConfig
+    recipe: Recipe
+    documents: Documents
+    fingerprint: dict[str, str]
+
+    @classmethod
+    def open(
+        cls, name: str, config: SourceConfig, recipe: Recipe, in_order: bool, checksum_bytes: float, reader: Reader
+    ) -> "Source":
+        """It is known by every byte if it has at most `checksum_bytes`, and else by samples."""
+        path, objective, tokenizer = config.path, recipe.objective, recipe.tokenizer
+        if isinstance(path, str) and path.startswith(SYNTHETIC):
+            path = Synthetic(path, np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.controls.values())))
+        if isinstance(path, Format):
+            inputs, interval = [path], split_interval(config, is_own_split=False, is_saved=False)
+        else:
+            inputs, interval = find_inputs(path, config)
+        if not inputs:
+            raise ConfigError(f"source {name!r} holds no documents")
+        units = Units(inputs, interval, in_order, reader)
+        to_document = partial(objective.document, tokenizer=tokenizer)
+        fields = objective.fields(config.text_field)
+        documents = Documents(units, config, fields, objective.reads_text_only, to_document)
+        fingerprint = reading_fingerprint(units, config) | closer_look(documents, checksum_bytes, reader)
+        return cls(name, config, recipe, documents, fingerprint)
+
+    @property
+    def units(self) -> Units:
+        return self.documents.units
+
+    @property
+    def description(self) -> str:
+        first, *others = self.units.inputs
+        return first.name + (f" and {len(others):,} more files" if others else "")

@@ -1,0 +1,1 @@
+"""What runs a stream in a process: its position, worker processes, and torch.distributed."""

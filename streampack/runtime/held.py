@@ -1,0 +1,50 @@
+"""Synthetic batches that stay on a device, to time a trainer with no loader in its way."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, islice
+from math import ceil
+
+from streampack.batch import Batch, delivery_of, details_of, with_details
+from streampack.delivery import threads
+from streampack.delivery.deliver import Delivery, deliveries
+from streampack.errors import ConfigError
+from streampack.runtime.batches import delivered_batches
+from streampack.schedule.stream import Stream
+
+_BYTES_PER_ID = 4
+
+
+def hold(stream: Stream) -> list[Batch] | None:
+    """The first steps, as many as the documents fill, if the source asks for them to be held."""
+    setup, config = stream.setup, stream.setup.config
+    inputs = [source.units.inputs[0] for source in setup.sources]
+    if not any(input_.device for input_ in inputs):
+        return None
+    if len(inputs) > 1 or config.phases:
+        raise ConfigError("synthetic://: `device` repeats a few steps, so it cannot be mixed or have phases")
+    (input_,) = inputs
+    size = stream.timeline.shape(0).global_batch_size
+    num_steps = ceil(input_.text_bytes / _BYTES_PER_ID / (size * config.seq_len))
+    num_batches = num_steps * size // setup.topology.world_size // config.batch_size
+    with threads.running(stream, 0) as produced:
+        batches = chain.from_iterable(map(delivered_batches, deliveries(stream, produced)))
+        return [batch.to(str(input_.device)) for batch in islice(batches, num_batches)]
+
+
+def repeated(held: list[Batch], stream: Stream) -> Iterator[Batch]:
+    """The schedule runs as ever, so states stay true, but no lane is read."""
+    topology = stream.setup.topology
+    size = topology.batch_size
+    for plan in stream.schedule.plans():
+        steps, slots = plan.own_slots()
+        per_rank = plan.shape.global_batch_size // topology.world_size
+        for first in range(0, len(steps), size):
+            own = slice(first, first + size)
+            step = int(steps[first])
+            rows_before = step * per_rank + int(slots[first]) % per_rank
+            original = held[rows_before // size % len(held)]
+            details = details_of(original)
+            rows = delivery_of(original).rows[details.rows_given - size : details.rows_given]
+            delivery = Delivery(stream, plan, rows, details.sources, steps[own], slots[own], stream.first_starts, {})
+            yield with_details(original, replace(details, step=step, delivery=delivery, rows_given=size))

@@ -1,0 +1,62 @@
+"""Shared memory between a dataset and its copies in DataLoader workers, which see nothing else change."""
+
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from streampack.errors import StateError
+from streampack.runtime.shared_memory import lack_of_shared_memory, try_to_share
+from streampack.schedule.state import State
+
+_HEADER_BYTES = 24
+_CURSOR_BYTES = 64
+_SPARE_BYTES = 1 << 20  # for a state that has more lanes than the dataset began with
+_NUMBER, _SIZE, _WORKERS_RAN = range(3)
+
+
+class Mailbox:
+    """Holds the state at which the next iteration starts."""
+
+    def __init__(self, num_lanes: int) -> None:
+        num_bytes = _SPARE_BYTES + _CURSOR_BYTES * num_lanes
+        self.__setstate__({"_memory": torch.zeros(_HEADER_BYTES + num_bytes, dtype=torch.uint8)})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_memory": self._memory}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._memory: torch.Tensor = state["_memory"]
+        self._is_shared = try_to_share(self._memory)
+        self._header = memoryview(self._memory.numpy()[:_HEADER_BYTES]).cast("q")
+
+    def require_shared(self) -> None:
+        if not self._is_shared:
+            raise lack_of_shared_memory()
+
+    @property
+    def number(self) -> int:
+        """How many states have been posted."""
+        return self._header[_NUMBER]
+
+    @property
+    def have_workers_run(self) -> bool:
+        return bool(self._header[_WORKERS_RAN])
+
+    @have_workers_run.setter
+    def have_workers_run(self, value: bool) -> None:
+        self._header[_WORKERS_RAN] = value
+
+    def post(self, state: State) -> None:
+        data = np.frombuffer(msgspec.msgpack.encode(state), np.uint8)
+        if _HEADER_BYTES + len(data) > len(self._memory):
+            raise StateError("the state has far more lanes than this dataset; set the state's `global_batch_size`")
+        self._memory.numpy()[_HEADER_BYTES : _HEADER_BYTES + len(data)] = data
+        self._header[_SIZE] = len(data)
+        self._header[_WORKERS_RAN] = False
+        self._header[_NUMBER] += 1
+
+    def read(self) -> State:
+        data = self._memory.numpy()[_HEADER_BYTES : _HEADER_BYTES + self._header[_SIZE]]
+        return msgspec.msgpack.decode(data.tobytes(), type=State)

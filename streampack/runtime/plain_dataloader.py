@@ -1,0 +1,68 @@
+"""A dataset inside the workers of a plain DataLoader, or of torchdata's StatefulDataLoader.
+
+Such a loader takes a whole batch from each worker in turn. So each worker plans the whole rank's
+stream and builds only its turn's batches, and workers that would repeat another's lanes stay idle.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+
+from streampack.batch import Batch
+from streampack.delivery import threads
+from streampack.delivery.progress import Progress
+from streampack.errors import ConfigError, StateError
+from streampack.runtime.playhead import Playhead
+from streampack.schedule.steps import Schedule, Turn
+
+
+def in_worker(playhead: Playhead, worker: int, num_workers: int) -> Iterator[Batch]:
+    playhead.confirm_position()
+    playhead.mailbox.require_shared()
+    if playhead.held:
+        raise ConfigError("batches that are held on a device need no DataLoader workers: set num_workers=0")
+    stream = playhead.catch_up()
+    playhead.mailbox.have_workers_run = True
+    turn = stream.start.turn or Turn(worker, _useful_workers(stream.schedule, num_workers))
+    playhead.progress = Progress(stream)
+    playhead.turn = turn
+    if stream.start.turn:  # a state that StatefulDataLoader gave this worker serves one iteration
+        playhead.forget()
+    if turn.place >= turn.period:
+        return iter(())
+    return _own_batches(playhead, turn, playhead.mailbox.number)
+
+
+def _own_batches(playhead: Playhead, turn: Turn, mailbox_number: int) -> Iterator[Batch]:
+    producing = partial(threads.running, num_threads=min(1, playhead.setup.topology.threads), turn=turn)
+    with closing(playhead.batches(producing, turn)) as batches:
+        for batch in batches:
+            if playhead.mailbox.number != mailbox_number:
+                raise StateError("the position changed while a DataLoader's workers ran: call iter() again")
+            playhead.turn = Turn(turn.period - 1, turn.period)  # every other worker comes before its next
+            yield batch
+
+
+def _useful_workers(schedule: Schedule, num_workers: int) -> int:
+    """The most workers that can take batches in turn without two of them running one lane."""
+    return next(count for count in range(num_workers, 0, -1) if not _share_a_lane(schedule, count))
+
+
+def _share_a_lane(schedule: Schedule, num_workers: int) -> bool:
+    cells, topology = schedule.cells, schedule.topology
+    size = schedule.timeline.shape(schedule.first_step).global_batch_size
+    per_step = size // topology.world_size // topology.batch_size
+    shares = [cells.of_share(topology.rank * per_step + own, per_step * topology.world_size) for own in range(per_step)]
+    period = int(np.lcm.reduce(cells.depths))  # the steps after which the same lanes come again
+    owners: dict[int, int] = {}
+    for batch in range(per_step * period * num_workers):
+        step, share = divmod(batch, per_step)
+        worker = batch % num_workers
+        for cell in shares[share]:
+            source, lane = cells.lane_of(cell)
+            is_read = lane % cells.depths[source] == step % cells.depths[source]
+            if is_read and owners.setdefault(cell, worker) != worker:
+                return True
+    return False

@@ -1,0 +1,175 @@
+"""Where a dataset stands in its stream. The dataset, its loaders and the trainers' edges all work through this."""
+
+import atexit
+import warnings
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from itertools import chain
+from typing import Any
+
+from msgspec.structs import replace
+from torch.utils.data import get_worker_info
+
+from streampack.batch import Batch, delivery_of, details_of
+from streampack.config import Config
+from streampack.core import cores
+from streampack.delivery import threads
+from streampack.delivery.deliver import deliveries
+from streampack.delivery.produce import LaneRows
+from streampack.delivery.progress import Progress
+from streampack.errors import ConfigError, StateError
+from streampack.runtime import held, ranks
+from streampack.runtime.batches import delivered_batches
+from streampack.runtime.mailbox import Mailbox
+from streampack.schedule import state
+from streampack.schedule.resume import resumed
+from streampack.schedule.setup import Setup
+from streampack.schedule.state import State, StateDict
+from streampack.schedule.steps import Turn
+from streampack.schedule.stream import Stream
+
+# Starts the producers of a stream, and stops them on leaving.
+Producing = Callable[[Stream], AbstractContextManager[Iterator[list[LaneRows]]]]
+
+_running: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """An iterator that a script still holds would be closed later, when the modules that it needs are gone."""
+    for batches in list(_running):
+        with suppress(ValueError):  # another thread is inside it
+            batches.close()
+
+
+class Playhead:
+    """It has two positions: where the next iteration starts, and how far the latest has got."""
+
+    def __init__(self, config: Config) -> None:
+        rank, world_size = ranks.find_position(config)
+        self._is_inferred = not config.world_size and config.process_group is None
+        num_threads = cores.default_threads() if config.threads is None else config.threads
+        self._process_group = config.process_group
+        self.setup = Setup(config, rank, world_size, num_threads)
+        # Workers get a pickled copy of the settings, and need neither of these.
+        config.process_group = config.tokenizer = None
+        stream = Stream(self.setup, self.setup.beginning())
+        self.mailbox = Mailbox(len(stream.schedule.cells))
+        self.start_at(stream)
+        self.held = held.hold(stream)
+        self._has_warned = False
+        self.setup.tokenizer.prepare_for(min(num_threads, len(stream.schedule.own_cells)))
+
+    def start_at(self, stream: Stream) -> None:
+        if not get_worker_info():
+            self.mailbox.post(stream.start)
+        self._seen = self.mailbox.number
+        self.progress = Progress(stream)
+        self.turn = stream.start.turn  # in a plain DataLoader's worker
+        self._has_finished = False
+
+    @property
+    def stream(self) -> Stream:
+        """That of the next iteration."""
+        return self.progress.stream
+
+    def catch_up(self) -> Stream:
+        """In a worker, go to where the parent's next iteration starts now."""
+        if self._seen != self.mailbox.number:
+            self._seen = self.mailbox.number
+            self.progress = Progress(Stream(self.setup, self.mailbox.read()))
+        return self.stream
+
+    def forget(self) -> None:
+        """Make `catch_up` ask the parent again."""
+        self._seen = -1
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch < 0:
+            raise ConfigError(f"set_epoch({epoch}): epochs count from 0")
+        if epoch != self.stream.start.epoch:
+            self.start_at(Stream(self.setup, self.setup.beginning(int(epoch), self.stream.start)))
+
+    def load(self, states: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
+        loaded = state.decode(states)
+        if loaded.turn and not get_worker_info():
+            raise StateError("this is one DataLoader worker's state: load it through its StatefulDataLoader")
+        self.start_at(Stream(self.setup, resumed(self.setup, loaded)))
+
+    def state(self, batch: Batch | None = None) -> State:
+        """This rank's, after the last batch that it gave or after `batch`."""
+        if batch is not None:
+            return delivery_of(batch).state_after(details_of(batch).rows_given)
+        if get_worker_info():
+            return replace(self.progress.state(), turn=self.turn)
+        if self.mailbox.have_workers_run:
+            raise StateError(
+                "a plain DataLoader's workers have run, and this process cannot know how far. Use "
+                "`dataset.loader(num_workers=...)`, or torchdata's StatefulDataLoader and its `state_dict`."
+            )
+        return self.progress.state()
+
+    def gather(self, own: State) -> StateDict:
+        """All ranks' states as one."""
+        self.confirm_position()
+        states = ranks.gather(state.encode(own), self._process_group, self.setup.topology.world_size)
+        return state.encode(state.decode(states))
+
+    def confirm_position(self) -> None:
+        if self._is_inferred:
+            ranks.confirm_position(self.setup.topology.rank, self.setup.topology.world_size)
+
+    def iterate(self, producing: Producing | None = None) -> Iterator[Batch]:
+        """From this process's threads, or from the given producers."""
+        self.confirm_position()
+        self._warn_if_repeated()
+        self.mailbox.have_workers_run = False
+        self.progress = Progress(self.stream)
+        return self._following(producing or self._in_threads)
+
+    def _in_threads(self, stream: Stream) -> AbstractContextManager[Iterator[list[LaneRows]]]:
+        return threads.running(stream, self.setup.topology.threads)
+
+    def _following(self, producing: Producing) -> Iterator[Batch]:
+        """A load, a seek or a new epoch takes effect at the next batch."""
+        stream = None
+        while stream is not self.stream:
+            stream = self.stream
+            self.progress = Progress(stream)
+            with closing(self.batches(producing)) as batches:
+                for batch in batches:
+                    yield batch
+                    if stream is not self.stream:
+                        break
+                else:
+                    self._has_finished = True
+
+    def batches(self, producing: Producing, turn: Turn | None = None) -> Generator[Batch, None, None]:
+        batches = self._batches(self.progress, producing, turn)
+        _running.add(batches)
+        return batches
+
+    def _batches(self, progress: Progress, producing: Producing, turn: Turn | None) -> Generator[Batch, None, None]:
+        stream = progress.stream
+        with ExitStack() as running:
+            if self.held:
+                batches = held.repeated(self.held, stream)
+            else:
+                produced = progress.watching(running.enter_context(producing(stream)))
+                batches = chain.from_iterable(map(delivered_batches, deliveries(stream, produced, turn)))
+            for batch in batches:
+                details = details_of(batch)
+                progress.give(delivery_of(batch), details.rows_given, details.rows.shape)
+                yield batch
+
+    def _warn_if_repeated(self) -> None:
+        config = self.setup.config
+        if self._has_finished and config.shuffle and config.split == "train" and not self._has_warned:
+            self._has_warned = True
+            message = "this pass repeats the last one, in the same order; call set_epoch() before each pass"
+            warnings.warn(message, stacklevel=4)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.confirm_position()  # a spawned worker could not
+        return {**vars(self), "_process_group": None, "progress": Progress(self.stream)}

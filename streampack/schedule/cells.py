@@ -1,0 +1,56 @@
+"""A cell is a place in a grid, and the cells of all sources' grids are numbered end to end.
+
+Slot j of step t, in a global batch of B rows, belongs to the cell in column j * columns // B, at
+depth t % depth. In an endless stream a cell is simply its lane. In a finite pass, a cell whose lane has
+ended takes over rows from others.
+"""
+
+import numpy as np
+
+from streampack.core.tokens import divide_up, offsets_of
+
+
+class Cells:
+    """`grids` has each source's columns and depth."""
+
+    def __init__(self, grids: list[tuple[int, int]]) -> None:
+        self.columns, self.depths = np.array(grids).T
+        self._firsts = offsets_of(self.columns * self.depths)  # each grid's first cell
+        self.sources = np.repeat(np.arange(len(grids)), self.columns * self.depths)  # of each cell
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def lane_of(self, cell: int) -> tuple[int, int]:
+        """Its source, and its lane there."""
+        source = int(self.sources[cell])
+        return source, cell - int(self._firsts[source])
+
+    def of_slots(self, sources: np.ndarray | int, steps: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:
+        """[steps, slots]: the cell that fills each."""
+        depths = self.depths[sources]
+        columns = slots * self.columns[sources] // size
+        return np.asarray(self._firsts[sources] + columns * depths + steps[:, None] % depths)
+
+    def rows_given(self, first_step: int, stop_step: int, size: int) -> np.ndarray:
+        """How many rows each cell of a lone grid gives in these steps."""
+        (columns,), (depth,) = self.columns, self.depths
+        levels = np.arange(depth)
+        num_steps = divide_up(stop_step - levels, depth) - divide_up(first_step - levels, depth)
+        return np.tile(num_steps * (size // columns), columns)
+
+    def _column_range(self, share: int, num_shares: int) -> tuple[np.ndarray, np.ndarray]:
+        """For each grid, the columns that one of several equal shares of a step touches."""
+        return self.columns * share // num_shares, divide_up(self.columns * (share + 1), num_shares)
+
+    def of_share(self, share: int, num_shares: int) -> list[int]:
+        """Those that fill any slot of that share, such as a rank's."""
+        low, high = self._column_range(share, num_shares)
+        firsts = (self._firsts[:-1] + low * self.depths).tolist()
+        stops = (self._firsts[:-1] + high * self.depths).tolist()
+        return [cell for first, stop in zip(firsts, stops, strict=True) for cell in range(first, stop)]
+
+    def slots_around(self, share: int, num_shares: int, size: int) -> np.ndarray:
+        """All the slots that those cells fill, some of which may be in the shares beside it."""
+        low, high = self._column_range(share, num_shares)
+        return np.arange((low * size // self.columns).min(), divide_up(high * size, self.columns).max())

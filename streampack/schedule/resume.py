@@ -1,0 +1,111 @@
+"""Take up a saved state, if it is a state of this stream."""
+
+from itertools import zip_longest
+
+from msgspec.structs import replace
+
+from streampack.core import fingerprints
+from streampack.errors import ConfigError, StateError
+from streampack.lanes.source import Source
+from streampack.schedule.setup import Setup
+from streampack.schedule.state import SourceState, State
+from streampack.schedule.timeline import Timeline
+
+_READABLE = (fingerprints.SEED, fingerprints.SHUFFLE, fingerprints.SEQ_LEN)  # the others are digests
+
+
+def resumed(setup: Setup, state: State) -> State:
+    """The state as this dataset will run it. Raises StateError if it would not go on exactly."""
+    timeline = setup.timeline(state)
+    ours = setup.fingerprint(timeline, state.step, state.rows)
+    unknown_to_it = {name: ours[name] for name in fingerprints.SINCE_VERSION_2 if name in ours}
+    _require_same(unknown_to_it | state.settings, ours)
+    try:
+        setup.check_batch_sizes(timeline, state.step)
+    except ConfigError as error:
+        raise StateError(f"with this state, {error}") from None
+    _check_position(setup, state, timeline)
+    sources = _resumed_sources(setup, state, timeline)
+    shapes = timeline.shapes_until(state.step)
+    return replace(state, shapes=shapes, settings=ours, sources=sources, skip_steps=timeline.skips)
+
+
+def _check_position(setup: Setup, state: State, timeline: Timeline) -> None:
+    config = setup.config
+    was, now = state.shapes[-1], timeline.shape(state.step)
+    if state.bound_epochs not in (None, config.epochs):
+        raise StateError(
+            f"the state is from the last steps of a pass with epochs={state.bound_epochs}, whose order is "
+            "its own. Resume with that setting; for another pass, call `set_epoch`."
+        )
+    if config.packing.needs_fixed_batch and was.global_batch_size != now.global_batch_size:
+        raise StateError(f"this packing needs the state's global_batch_size, {was.global_batch_size}")
+    if not state.rows:
+        return
+    is_same_step = was.is_like(now) and state.weights == timeline.weights_fingerprint(state.step)
+    fits_topology = state.world_size == setup.topology.world_size and state.rows % config.batch_size == 0
+    if not (is_same_step and fits_topology):
+        raise StateError(
+            f"the state was taken within a step, after {state.rows} rows on each of {state.world_size} ranks. "
+            "It needs that world size, the same global_batch_size, seq_len and weights, and a batch_size "
+            "that divides those rows. To change them, take a state at the end of a step."
+        )
+
+
+def _resumed_sources(setup: Setup, state: State, timeline: Timeline) -> dict[str, SourceState]:
+    sources = dict(state.sources)  # a source that has left the mix keeps its cursors, in case it returns
+    num_added = 0
+    for source in setup.sources:
+        saved = sources.get(source.name) or _take_renamed(setup, source, sources)
+        if saved is None:
+            sources[source.name] = setup.unstarted(source, timeline, state.step)
+            num_added += 1
+        else:
+            sources[source.name] = _resumed_source(setup, source, saved, timeline, state.step)
+    has_changed = num_added > 0 or len(sources) > len(setup.sources)
+    if num_added == len(setup.sources) or (setup.config.epochs and has_changed):
+        raise StateError(f"the state was saved with other data: its sources are {list(state.sources)}")
+    return sources
+
+
+def _take_renamed(setup: Setup, source: Source, saved: dict[str, SourceState]) -> SourceState | None:
+    required = list(source.fingerprint.values())[: fingerprints.NUM_REQUIRED]
+    for name in sorted(saved.keys() - {other.name for other in setup.sources}):
+        if saved[name].required_fingerprint == required:
+            return saved.pop(name)
+    return None
+
+
+def _resumed_source(setup: Setup, source: Source, saved: SourceState, timeline: Timeline, step: int) -> SourceState:
+    label = f" for source {source.name!r}" if len(setup.sources) > 1 else ""
+    ours = source.fingerprint
+    theirs = dict(zip_longest(ours, saved.fingerprint, fillvalue=""))
+    required = list(ours)[: fingerprints.NUM_REQUIRED]
+    known_to_both = [name for name in ours if ours[name] and theirs[name]]
+    for names in (required, known_to_both):  # if the first differ, so do the others, which would only confuse
+        _require_same({name: theirs[name] for name in names}, {name: ours[name] for name in names}, label)
+    grid = saved.grid
+    if setup.config.lanes not in (None, (grid.columns, grid.depth)):
+        raise StateError(f"the state has lanes={(grid.columns, grid.depth)}{label}; leave `lanes` out")
+    for shape in timeline.shapes_from(step):
+        if shape.global_batch_size % grid.columns:
+            raise StateError(
+                f"global_batch_size={shape.global_batch_size} is not a multiple of {grid.columns}, the number "
+                f"of columns in the state's grid{label}. Choose one that is."
+            )
+    # What could not be looked at here, such as the bytes of a remote copy, is still as the state says.
+    return replace(saved, fingerprint=[ours[name] or theirs[name] for name in ours])
+
+
+def _require_same(theirs: dict[str, str], ours: dict[str, str], label: str = "") -> None:
+    differing = [name for name in theirs | ours if theirs.get(name) != ours.get(name)]
+    if not differing:
+        return
+    shown = [f"{name} ({theirs[name]}, not {ours[name]})" if name in _READABLE else name for name in differing]
+    message = (
+        f"the state was saved with other {'; '.join(shown)}{label}. It would not resume the same stream: "
+        "go back to what it was saved with, or start anew without it."
+    )
+    if fingerprints.DATA in differing:
+        message += ' If it read a whole folder whose files are named for splits, set `split` to "all".'
+    raise StateError(message)

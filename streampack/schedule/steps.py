@@ -1,0 +1,138 @@
+"""Which cell fills each slot of each step, and which of those slots are this process's.
+
+Steps are planned many at a time, so that the work on rows can be done an array at a time.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from streampack.schedule import mixing
+from streampack.schedule.cells import Cells
+from streampack.schedule.finite import Pass, Strides
+from streampack.schedule.timeline import StepShape, Timeline
+
+_PLAN_TOKENS = 1 << 19  # in one plan; twice this where several cores share it
+_MOST_PLAN_TOKENS = 1 << 22
+_ROWS_PER_CELL = 8  # that a plan should reach, so that a visit to a lane is worth its cost
+_PLAN_GROWTH = 4  # the first plans are short, so that the first batch comes soon
+
+
+class Topology(NamedTuple):
+    """This process's place among the ranks, and what it takes at once."""
+
+    rank: int
+    world_size: int
+    batch_size: int
+    threads: int
+
+
+class Turn(NamedTuple):
+    """Under a plain DataLoader: of each `period` batches of a rank, this worker's is the one at `place`."""
+
+    place: int
+    period: int
+
+
+@dataclass
+class StepPlan:
+    """Consecutive steps of one shape, over the slots of all the cells that this rank reads."""
+
+    step: int
+    shape: StepShape
+    first_slot: int
+    cells: np.ndarray  # [steps, slots]; an empty slot has the number of cells
+    is_own: np.ndarray  # [steps, slots]
+    ticks: np.ndarray  # each cell's, before the first step
+    strides: np.ndarray  # the ticks in a row of each cell
+
+    @property
+    def stop_step(self) -> int:
+        return self.step + len(self.cells)
+
+    def own_slots(self) -> tuple[np.ndarray, np.ndarray]:
+        """The step and the slot of each of this process's rows."""
+        steps, slots = self.is_own.nonzero()
+        return steps + self.step, slots + self.first_slot
+
+    def rows_per_cell(self, stop_step: int) -> np.ndarray:
+        cells = self.cells[: stop_step - self.step].ravel()
+        return np.bincount(cells, minlength=len(self.ticks) + 1)[:-1]
+
+    def ticks_at(self, step: int) -> np.ndarray:
+        return self.ticks + self.rows_per_cell(step) * self.strides
+
+
+@dataclass
+class Schedule:
+    """From `first_step`, of which each rank has had `rows_done` rows, up to `end_step`."""
+
+    timeline: Timeline
+    cells: Cells
+    strides: dict[StepShape, Strides]
+    topology: Topology
+    mix_key: int
+    first_step: int
+    rows_done: int
+    first_ticks: np.ndarray  # of each cell
+    end_step: int
+    finite: Pass | None
+
+    def __post_init__(self) -> None:
+        self.own_cells = self.cells.of_share(self.topology.rank, self.topology.world_size)
+
+    def num_batches(self, from_beginning: bool = False) -> int:
+        """On this rank."""
+        first_step = 0 if from_beginning else self.first_step
+        rows = self.timeline.count_rows(first_step, self.end_step) // self.topology.world_size
+        if not from_beginning and first_step < self.end_step and not self.timeline.is_skipped(first_step):
+            rows -= self.rows_done
+        return rows // self.topology.batch_size
+
+    def plans(self, turn: Turn | None = None) -> Iterator[StepPlan]:
+        step, ticks = self.first_step, self.first_ticks
+        most_steps = 1
+        batches_before = 0
+        while step < self.end_step:
+            plan = self._plan(step, ticks, most_steps)
+            if turn and turn.period > 1:
+                numbers = batches_before + np.arange(np.count_nonzero(plan.is_own)) // self.topology.batch_size
+                batches_before += len(numbers) // self.topology.batch_size
+                plan.is_own[plan.is_own.copy()] = numbers % turn.period == turn.place
+            yield plan
+            most_steps = min(most_steps * _PLAN_GROWTH, _MOST_PLAN_TOKENS)
+            step, ticks = plan.stop_step, plan.ticks_at(plan.stop_step)
+
+    def _plan(self, step: int, ticks: np.ndarray, most_steps: int) -> StepPlan:
+        rank, world_size = self.topology.rank, self.topology.world_size
+        shape = self.timeline.shape(step)
+        size = shape.global_batch_size
+        slots = self.cells.slots_around(rank, world_size, size)
+        num_steps = min(most_steps, max(1, self._plan_tokens(shape) // (len(slots) * shape.seq_len)))
+        steps = np.arange(step, min(step + num_steps, self.timeline.next_change(step, self.end_step)))
+
+        is_own = np.zeros((len(steps), len(slots)), bool)
+        if not self.timeline.is_skipped(step):
+            first = size * rank // world_size - slots[0]
+            is_own[:, first : first + size // world_size] = True
+            if step == self.first_step:
+                is_own[0, : first + self.rows_done] = False
+        strides = np.array(self.strides[shape])[self.cells.sources]
+        return StepPlan(step, shape, int(slots[0]), self._cells_of(steps, slots, size), is_own, ticks, strides)
+
+    def _plan_tokens(self, shape: StepShape) -> int:
+        least = 2 * _PLAN_TOKENS if self.topology.threads > 1 else _PLAN_TOKENS
+        return min(max(least, _ROWS_PER_CELL * len(self.own_cells) * shape.seq_len), _MOST_PLAN_TOKENS)
+
+    def _cells_of(self, steps: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:
+        """This is where a row gets its slot."""
+        if self.finite:
+            cells = self.cells.of_slots(0, steps, slots, size)
+            return np.where(self.finite.is_filled(steps[:, None], slots, size), cells, len(self.cells))
+        if len(self.timeline.source_names) == 1:
+            return self.cells.of_slots(0, steps, slots, size)
+        rows = mixing.rows_by_source(self.mix_key, self.timeline.weights(steps), steps, size)
+        sources = mixing.sources_of_slots(self.mix_key, rows, steps, size)
+        return self.cells.of_slots(sources[:, slots], steps, slots, size)

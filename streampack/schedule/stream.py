@@ -1,0 +1,134 @@
+"""A stream from some state on: its lanes, its schedule, and the state at any later moment."""
+
+from dataclasses import replace as replace_field
+
+import numpy as np
+from msgspec.structs import replace
+
+from streampack.core import keyed
+from streampack.errors import ConfigError, StateError
+from streampack.lanes.cursor import Cursor, SliceStart
+from streampack.lanes.grid import sharing
+from streampack.schedule.cells import Cells
+from streampack.schedule.finite import Pass, Strides, TickRange
+from streampack.schedule.setup import Setup
+from streampack.schedule.state import State
+from streampack.schedule.steps import Schedule
+from streampack.schedule.timeline import StepShape
+
+
+class Stream:
+    """It never changes: to move, make another from another state."""
+
+    def __init__(self, setup: Setup, start: State) -> None:
+        config, topology = setup.config, setup.topology
+        self.setup = setup
+        self.start = start
+        self.lanes = setup.lanes(start)
+        self.timeline = setup.timeline(start)
+        strides = {shape: self._strides(shape) for shape in self.timeline.shapes}
+        self.finite = self._plan_pass(strides) if config.epochs else None
+        if self.finite:  # its count has a start for every tick, so it needs no cursors
+            cells, end_step = self.finite.cells, self.finite.end_step
+            self.first_starts = dict.fromkeys(cells.of_share(topology.rank, topology.world_size), SliceStart())
+            first_ticks = self.finite.ticks(start.step)
+        else:
+            cells = Cells([(lanes.grid.columns, lanes.grid.depth) for lanes in self.lanes])
+            end_step = config.steps or self.timeline.step_after(config.num_tokens or 0)
+            cursors = self._own_cursors(cells)
+            self.first_starts = {cell: cursor.start for cell, cursor in cursors.items()}
+            first_ticks = np.zeros(len(cells), np.int64)
+            first_ticks[list(cursors)] = [cursor.tick for cursor in cursors.values()]
+        self.schedule = Schedule(
+            timeline=self.timeline,
+            cells=cells,
+            strides=strides,
+            topology=topology,
+            mix_key=keyed.key(config.seed, start.epoch, "mix"),
+            first_step=start.step,
+            rows_done=start.rows,
+            first_ticks=first_ticks,
+            end_step=end_step,
+            finite=self.finite,
+        )
+
+    def _strides(self, shape: StepShape) -> Strides:
+        recipes = [lanes.recipe for lanes in self.lanes]
+        return [recipe.packing.ticks_per_row(replace_field(recipe.spec, seq_len=shape.seq_len)) for recipe in recipes]
+
+    def _plan_pass(self, strides: dict[StepShape, Strides]) -> Pass:
+        setup, start, config = self.setup, self.start, self.setup.config
+        counts = [setup.counted(lanes) for lanes in self.lanes]
+        whole_lanes = []
+        for source, lanes in enumerate(self.lanes):
+            for lane, count in enumerate(counts[source]):
+                stop = lanes.recipe.packing.usable_ticks(count.num_ticks, lanes.recipe.spec)
+                whole_lanes.append(TickRange(source, lane, 0, stop))
+        if config.packing.is_contiguous:  # with a column for each slot, a row follows on from the last step's
+            cells = Cells([(self.timeline.shape(start.step).global_batch_size, 1)])
+        else:
+            largest = max((lanes.grid for lanes in self.lanes), key=lambda grid: grid.num_lanes)
+            cells = Cells([(largest.columns, largest.depth)])
+        planned = Pass(counts, whole_lanes, cells, strides, config.drop_last)
+        if start.bound_epochs is None and start.steps_begun and not planned.is_on_own_lanes(start.steps_begun):
+            raise StateError(
+                f"the state, at step {start.step:,}, is too far on for a pass with epochs={config.epochs}: "
+                "some lane has gone past its end. Resume with `steps`, `num_tokens` or more epochs."
+            )
+        if planned.has_empty_rows and config.split == "train" and not setup.recipe.objective.allows_empty_rows:
+            raise ConfigError("the pass ends with empty rows, which a regression loss cannot ignore: set `drop_last`")
+        return planned
+
+    def _own_cursors(self, cells: Cells) -> dict[int, Cursor]:
+        rank, world_size = self.setup.topology.rank, self.setup.topology.world_size
+        saved = [self.start.sources[lanes.source.name].cursors for lanes in self.lanes]
+        by_lane = [{cursor.lane: cursor for cursor in cursors or []} for cursors in saved]
+        found = {}
+        for cell in cells.of_share(rank, world_size):
+            source, lane = cells.lane_of(cell)
+            if saved[source] is not None and lane not in by_lane[source]:
+                raise StateError(
+                    f"the state has no cursor for lane {lane}, which rank {rank} of {world_size} "
+                    "reads: it is another rank's. Save `gather_state_dict()`, or load a list of all ranks' states."
+                )
+            found[cell] = by_lane[source].get(lane) or Cursor(lane, SliceStart(), 0)
+        return found
+
+    def sharing(self) -> float:
+        """How many ranks read and tokenize a row, on average."""
+        world_size = self.setup.topology.world_size
+        factors = np.array([sharing(columns, world_size) for columns in self.schedule.cells.columns])
+        if self.finite:
+            return float(factors.mean())
+        (weights,) = self.timeline.weights(np.array([self.start.step]))
+        return float(factors @ weights)
+
+    def state_at(self, step: int, rows: int, ticks: np.ndarray, starts: dict[int, SliceStart]) -> State:
+        """`ticks` are the cells' at the start of `step`, and `starts` are at or before them."""
+        setup, timeline = self.setup, self.timeline
+        state = replace(
+            self.start,
+            step=step,
+            rows=rows,
+            world_size=setup.topology.world_size if rows else 0,
+            weights=timeline.weights_fingerprint(step) if rows else "",
+            shapes=timeline.shapes_until(step),
+            settings=setup.fingerprint(timeline, step, rows),
+            sources=dict(self.start.sources),
+            bound_epochs=None,
+            turn=None,
+        )
+        cursors: list[list[Cursor]] = [[] for _ in self.lanes]
+        if self.finite and not self.finite.is_on_own_lanes(state.steps_begun):
+            state.bound_epochs = setup.config.epochs
+        else:
+            for cell in self.schedule.own_cells:
+                source, lane = self.schedule.cells.lane_of(cell)
+                if self.finite and lane >= len(self.finite.counts[source]):
+                    continue
+                tick = int(ticks[cell])
+                start = self.finite.counts[source][lane].start_before(tick) if self.finite else starts[cell]
+                cursors[source].append(Cursor(lane, start, tick - start.tick))
+        for lanes, own in zip(self.lanes, cursors, strict=True):
+            state.sources[lanes.source.name] = replace(state.sources[lanes.source.name], cursors=own)
+        return state
