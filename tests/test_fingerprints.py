@@ -43,6 +43,7 @@ FIXED = {
     "document": ({"format": "txt"}, {"document": "line"}),
     "encoding": ({}, {"encoding": "latin-1"}),
     "separator": ({}, {"separator": ";"}),
+    "dtype": ({"source": "ids.bin", "dtype": "uint16"}, {"dtype": "int16"}),
     "where": ({}, {"where": [["id", ">", 3]]}),
     "transform": ({"transform": lambda record: record}, {"transform": lambda record: {"text": record["other"]}}),
     "split": ({"holdout": 0.5}, {"split": "validation"}),
@@ -93,6 +94,7 @@ def test_a_fixed_setting_is_in_the_state_and_in_the_counts_key(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     write_jsonl(tmp_path / "a.jsonl", RECORDS), write_jsonl(tmp_path / "b.jsonl", RECORDS[::-1])
+    (tmp_path / "ids.bin").write_bytes(b"a\0b\0\1\1")
     before, after = FIXED[name]
     first, second = (dataset(**{"source": "a.jsonl", **before, **changes}) for changes in ({}, after))
     with pytest.raises(StateError, match=name.rpartition(".")[2] if "labels" in name else None):

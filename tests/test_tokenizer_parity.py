@@ -4,6 +4,7 @@ import json
 import unicodedata
 from functools import cache
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import tokenizers
@@ -11,17 +12,16 @@ from helpers import BERT, GPT2, MODERNBERT, ROBERTA, SMOLLM2, T5, WORDS, XLMR
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from vocabularies import TRAINED
 
-from streampack.tokenize import load_tokenizer
-from streampack.tokenize.bpe import LLAMA3_PATTERN, QWEN_PATTERN
+from streampack.tokenize import accelerator, load_tokenizer
 from streampack.tokenize.engines import IS_TOKENIZERS_1
 
 ENGINES = {
     GPT2: "gigatoken",
     ROBERTA: "gigatoken",
     MODERNBERT: "gigatoken",
-    "llama3": "gigatoken",
-    "qwen": "gigatoken",
+    **dict.fromkeys(TRAINED, "gigatoken"),
     BERT: "nanotoken",
     "google-bert/bert-base-cased": "nanotoken",
     SMOLLM2: "tokenizers" if IS_TOKENIZERS_1 else "gigatoken",
@@ -31,22 +31,9 @@ ENGINES = {
 
 
 def spec_of(family):
-    if family not in ("llama3", "qwen"):
-        return json.loads(Path(hf_hub_download(family, "tokenizer.json")).read_bytes())
-    spec, pattern = spec_of(GPT2), QWEN_PATTERN if family == "qwen" else LLAMA3_PATTERN
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-    spec["pre_tokenizer"] = {
-        "type": "Sequence",
-        "pretokenizers": [split, {**spec["pre_tokenizer"], "use_regex": False}],
-    }
-    if family == "qwen":
-        spec["normalizer"] = {"type": "NFC"}
-        spec["added_tokens"].append(
-            {**spec["added_tokens"][0], "id": 50257, "content": "<tool_call>", "special": False, "normalized": False}
-        )
-    else:
-        spec["model"]["ignore_merges"] = True
-    return spec
+    if family in TRAINED:
+        return TRAINED[family]()
+    return json.loads(Path(hf_hub_download(family, "tokenizer.json")).read_bytes())
 
 
 def oracle(spec):
@@ -86,12 +73,11 @@ def sweep():
     texts = []
     for c in map(chr, [*range(0xD800), *range(0xE000, 0x40000), *range(0xE0000, 0xE1000)]):
         is_known = unicodedata.category(c) not in ("Lo", "Co", "Cn") or c < "\u2000" or "\U00010000" <= c < "\U0001f000"
-        marks = (
-            f" 12{c}345 x'{c}the{c}\n\n{c}.. e{c}\u0301 e\u0345{c}\u0334 {c} {c}\u0301 {c}{c} \u0301"
-            if is_known
-            else ""
-        )
-        texts.append(f"a{c}'s {c}1{marks}{unicodedata.normalize('NFD', c)}")
+        more = ""
+        if is_known:
+            more = f" 12{c}345 x'{c}the{c}\n\n{c}.. A{c}Aa{c}a"
+            more += f" e{c}\u0301 e\u0345{c}\u0334 {c} {c}\u0301 {c}{c} \u0301"
+        texts.append(f"a{c}'s {c}1{more}{unicodedata.normalize('NFD', c)}")
     empty = [*range(0x40000, 0xE0000, 256), *range(0xE1000, 0x110000, 256)]
     return texts + ["a" + "".join(map(chr, range(first, first + 256))) + "'s" for first in empty]
 
@@ -126,6 +112,7 @@ FRAGMENTS = [
         "\u088f",
     ],
     *["[unused1]", "|||IP_ADDRESS|||", "<tool_call>", "<|endoftext|>", "[SEP]", "<|im_end|>", "\u0600"],
+    *["<think>", "<|Left|>", "<|Right|>", "[K<t", "[\u212a<t", "ool_call>", "<reserved_2>", "<b>", "> </", *"/。中Aa"],
 ]
 
 
@@ -138,6 +125,15 @@ FRAGMENTS = [
 def test_generated_text(family, texts):
     _, ours, expected = family
     assert encode(ours, texts) == expected(texts)
+
+
+@settings(max_examples=40)
+@given(parts=st.lists(st.sampled_from(FRAGMENTS), min_size=20, max_size=80))
+def test_a_text_may_be_cut_wherever_the_accelerator_cuts(family, parts):
+    _, ours, expected = family
+    texts = ["".join(parts) + "\u088f"]
+    with mock.patch.object(accelerator, "_NEIGHBOURHOOD", 0):
+        assert encode(ours, texts) == expected(texts)
 
 
 def test_long_runs(family):
@@ -170,10 +166,6 @@ def test_unigram_spells_out_a_control_token():
         lambda spec: spec["pre_tokenizer"].update(use_regex=False),
         lambda spec: spec["pre_tokenizer"].update(add_prefix_space=True),
         lambda spec: spec.update(normalizer={"type": "Lowercase"}),
-        lambda spec: spec["added_tokens"].append(
-            {**spec["added_tokens"][0], "id": 50257, "content": "river", "special": False, "lstrip": True}
-            | {"id": spec["model"]["vocab"]["river"]}
-        ),
     ],
 )
 def test_settings_that_a_fast_engine_would_ignore(change, tmp_path):

@@ -1,7 +1,10 @@
 """Loading tokenizers, and framing documents. This file also runs under tokenizers 1.x."""
 
 import logging
+import pickle
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +12,10 @@ import pytest
 import tokenizers
 from helpers import BERT, GPT2, MODERNBERT, ROBERTA, SMOLLM2, T5, Integers, dataset, python
 from huggingface_hub import hf_hub_download
+from vocabularies import byte_level_model, training_text
 
 from streampack import ConfigError, DataError
-from streampack.tokenize import bpe, engines, load_tokenizer
+from streampack.tokenize import bpe, engines, load_tokenizer, rules
 
 
 def first_row(texts, **settings):
@@ -126,7 +130,9 @@ def test_the_word_cache_is_bounded_and_right_after_forgetting(monkeypatch):
     for start in range(0, 3000, 100):
         text = " and ".join(map(str, range(start, start + 100)))
         assert tokenizer.encode([text.encode()]).ids.tolist() == reference.encode(text, add_special_tokens=False).ids
-        assert 100 < len(tokenizer._idle[0].engine._known) < 600
+        instance = tokenizer.accelerator._idle.get()
+        tokenizer.accelerator._idle.put(instance)
+        assert 100 < len(instance.engine._known) < 600
 
 
 def test_invalid_utf8_never_reaches_an_engine():
@@ -153,3 +159,53 @@ def test_the_protocol_for_other_tokenizers():
 
     with pytest.raises(DataError, match="special token"):
         dataset(["ab"], tokenizer=Framing())
+
+
+@pytest.mark.parametrize("pattern", rules.TIKTOKEN_RULES)
+def test_tiktoken_gets_the_fast_engine(pattern):
+    tiktoken = pytest.importorskip("tiktoken")
+    vocabulary = byte_level_model()["vocab"]
+    ranks = {piece.translate(engines.BYTE_OF_CHARACTER).encode("latin-1"): rank for piece, rank in vocabulary.items()}
+    encoding = tiktoken.Encoding("own", pat_str=pattern, mergeable_ranks=ranks, special_tokens={"<eos>": len(ranks)})
+    ours = pickle.loads(pickle.dumps(load_tokenizer(encoding)))
+    texts = [training_text(), "<eos> \x1e\x00\x1f \n\n ", *(f"a{chr(n)}'s {chr(n)}1\n" for n in range(0x3000))]
+    assert "gigatoken" in ours.engine
+    found = ours.encode([text.encode() for text in texts]).split()
+    assert [ids.tolist() for ids in found] == [encoding.encode_ordinary(text) for text in texts]
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_a_sentencepiece_model_gives_that_librarys_ids(kind, tmp_path):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    with open(path := tmp_path / "tokenizer.model", "wb") as file:
+        options = {"model_type": kind, "vocab_size": 320, "byte_fallback": True, "hard_vocab_limit": False}
+        lines = iter(training_text().splitlines())
+        sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, minloglevel=2, **options)
+    processor, text = sentencepiece.SentencePieceProcessor(str(path)), "the  river </s> 中🙂\n"
+    expected = [*processor.encode(text), processor.eos_id()]
+    assert first_row([text], tokenizer=path) == first_row([text], tokenizer=processor) == expected
+    framing = sentencepiece.SentencePieceProcessor(str(path), add_bos=True, add_eos=True, enable_sampling=True)
+    assert first_row([text], tokenizer=framing) == [processor.bos_id(), *expected]
+    path.write_bytes(b"IQ== 0\nIg== 1\n")
+    with pytest.raises(ConfigError, match="not a SentencePiece model"):
+        load_tokenizer(path)
+
+
+def test_a_disputed_character_costs_only_its_neighbourhood(monkeypatch):
+    given, encode = [], engines.Reference.encode
+    monkeypatch.setattr(engines.Reference, "encode", lambda self, texts: given.extend(texts) or encode(self, texts))
+    for half in ("some words, " * 50_000, "中文。" * 50_000):
+        load_tokenizer(GPT2).encode([f"{half}\u088f{half}".encode()])
+    assert len(given) == 2
+    assert max(map(len, given)) < 4000
+
+
+def test_a_thread_does_not_wait_for_its_own_engine(monkeypatch):
+    tokenizer, may_load = load_tokenizer(GPT2), threading.Event()
+    new_engine = tokenizer.accelerator.new_engine
+    monkeypatch.setattr(tokenizer.accelerator, "new_engine", lambda: may_load.wait(60) and new_engine())
+    tokenizer.prepare_for(2)
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(tokenizer.ids, ["Hello world"] * 50, timeout=30))
+    may_load.set()
+    assert found == [[15496, 995]] * 50

@@ -27,7 +27,7 @@ def read_texts(corpus):
 def engine(source, tokenizer, **_):
     """The engine alone, on texts that are in memory, 2 MB a call."""
     texts, loaded = read_texts(source), load_tokenizer(tokenizer)
-    bare = loaded._idle[0].engine if getattr(loaded, "_idle", None) else loaded
+    bare = loaded.accelerator.new_engine() if loaded.accelerator else loaded
     size, tokens, began = max(1, len(texts) * 2**21 // sum(map(len, texts))), 0, time.perf_counter()
     for first in range(0, len(texts), size):
         found = bare.encode(texts[first : first + size])
@@ -37,7 +37,7 @@ def engine(source, tokenizer, **_):
 
 def reference(source, tokenizer, **_):
     """The installed `tokenizers` alone, on the first tenth of the texts."""
-    texts, loaded = read_texts(source), load_tokenizer(tokenizer)._reference
+    texts, loaded = read_texts(source), load_tokenizer(tokenizer)._encoder.reference
     texts, began = texts[: len(texts) // 10], time.perf_counter()
     tokens = sum(len(loaded.encode(texts[first : first + 64]).ids) for first in range(0, len(texts), 64))
     return {"tokens": tokens, "seconds": time.perf_counter() - began}

@@ -60,6 +60,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--format", metavar="EXTENSION", help="such as jsonl, for files whose names do not tell")
     add("--document", choices=("file", "paragraph", "line"), help="in plain text (default: file)")
     add("--encoding", help="of text files (default: utf-8)")
+    add("--dtype", help="of the ids in a token file that has no header or index, such as uint16")
     add("--separator", help="of CSV files (default: found from the header)")
     add("--split", help="train, validation, test, another that files are named for, or all")
     add("--holdout", type=float, metavar="SHARE", help="the share of validation")

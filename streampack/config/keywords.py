@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_type_hints
 
 import msgspec
 
-from streampack.config.schema import Config
+from streampack.config.schema import Config, Dtype
 from streampack.custom import CustomFormat, CustomObjective
 
 Path = str | os.PathLike[str]
@@ -55,6 +55,7 @@ class Settings(TypedDict, total=False):
     document: Annotated[Literal["file", "paragraph", "line"], "What a document is in plain text."]
     encoding: Annotated[str, "Of text files."]
     separator: Annotated[str | None, "Of CSV files. By default, found from the header."]
+    dtype: Annotated[Dtype | None, "Of the ids in a token file that has no header or index. It is never guessed."]
     where: Annotated[Sequence[Sequence[Any]] | None, 'Conditions that must all hold, such as [["score", ">=", 3]].']
     transform: Annotated[Callable[[Any], Any] | None, "A function from a record to a record, or to None to drop it."]
     split: Annotated[str, '"train", "validation", "test", another that files are named for, or "all".']

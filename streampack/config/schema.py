@@ -19,6 +19,7 @@ Natural = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
+Dtype = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
 
 LONE_SOURCE = "default"  # the name of a source that is not part of a mix
 MAX_SEQ_LEN = 1 << 24
@@ -33,6 +34,7 @@ class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     document: Literal["file", "paragraph", "line"] = "file"
     encoding: str = "utf-8"
     separator: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
+    dtype: Dtype | None = None
     where: list[tuple[str, Operator, Any]] | None = None
     transform: Any = None
     split: str = "train"

@@ -5,7 +5,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from streampack.core.records import BadRecord, Record, lookup
-from streampack.core.tokens import CONTEXT, CONTEXT_NEXT, DOCUMENT, ID_MASK, SPECIAL
+from streampack.core.tokens import (
+    CONTEXT,
+    CONTEXT_NEXT,
+    DOCUMENT,
+    ID_MASK,
+    SPECIAL,
+    SpacedTokens,
+    Tokens,
+    gather,
+    offsets_of,
+)
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 # What a text could not say: where the loss is, and where packed documents meet.
@@ -15,6 +25,22 @@ MASK_FIELDS = frozenset(("attention_mask", "special_tokens_mask", *MARK_FIELDS))
 
 class Ids(bytes):
     """A document that is already tokenized, as uint32 with flags."""
+
+
+def are_among(kinds: set[type]) -> bool:
+    """Whether any documents of these types are already tokenized."""
+    return Ids in kinds or np.ndarray in kinds
+
+
+def without_frames(tokens: Tokens, bos: int | None, eos: int | None) -> Tokens:
+    """Sequences that have no flags and are not empty, less their own BOS and EOS, so that they get no second."""
+    starts, lasts = tokens.offsets[:-1], tokens.offsets[1:] - 1
+    has_eos = tokens.ids[lasts] == eos
+    has_bos = (tokens.ids[starts] == bos) & ~(has_eos & (starts == lasts))
+    if not has_bos.any() and has_eos.all():
+        return SpacedTokens(tokens.ids, lasts)
+    lengths = tokens.lengths - has_bos - has_eos
+    return Tokens(gather(tokens.ids, starts + has_bos, lengths), offsets_of(lengths))
 
 
 def has_marks(fields: Iterable[str]) -> bool:

@@ -11,14 +11,14 @@ import numpy as np
 
 from streampack.config import Reading
 from streampack.core import records
-from streampack.core.records import BadRecord, Record, Texts
+from streampack.core.records import BadRecord, Record, Texts, TokenArrays
 from streampack.core.tokenized import has_marks
 from streampack.core.tokens import lengths_of
 from streampack.corpus.units import Units
 from streampack.corpus.where import Condition
 from streampack.errors import DataError, shortened
 from streampack.formats import Chunk, Format, Wanted
-from streampack.formats.base import ORDER
+from streampack.formats.base import ORDER, Vocabulary
 from streampack.storage import Reader
 
 log = logging.getLogger("streampack")
@@ -58,6 +58,7 @@ class Documents:
     fields: tuple[str, ...] | None  # those that `to_document` looks at; None for all
     is_text: bool  # whether `to_document` gives a record's text as it is
     to_document: Callable[[Record, str], bytes]  # from a record and its text field
+    vocabulary: Vocabulary | None = None
     _num_logged: int = 0
 
     def __post_init__(self) -> None:
@@ -66,7 +67,7 @@ class Documents:
         filtered = tuple(field for field, _, _ in reading.where or [])
         fields = None if reading.transform else self.fields
         is_plain = self.is_text and not (filtered or reading.transform)
-        self._wanted = Wanted(fields, filtered, reading.text_field if is_plain else None)
+        self._wanted = Wanted(fields, filtered, reading.text_field if is_plain else None, self.vocabulary)
 
     def open(self, unit: int, reader: Reader, order: int = ORDER) -> Iterator[DocumentChunk]:
         """Starts any remote read at once."""
@@ -99,7 +100,10 @@ class Documents:
                 indices = indices[is_in_split]
             origins, counts = indices + unit * _UNIT_STRIDE, Counter[str]()
             documents = self._texts(chunk, input_)
-            if documents is None or not (sizes := lengths_of(documents)).all():
+            if isinstance(chunk, TokenArrays):
+                documents = chunk
+                sizes = lengths_of(chunk) * (chunk[0].itemsize if chunk else 0)
+            elif documents is None or not (sizes := lengths_of(documents)).all():
                 documents, origins = self._one_by_one(documents or chunk, input_, origins, counts, reader)
                 sizes = lengths_of(documents)
             counts["records"] += len(documents)
@@ -109,7 +113,7 @@ class Documents:
 
     def _texts(self, chunk: Chunk, input_: Format) -> list[bytes] | None:
         """The quick way, for a chunk in which every record simply has its text."""
-        if isinstance(chunk, Texts):
+        if isinstance(chunk, Texts | TokenArrays):
             return chunk
         field = self._wanted.text_field
         if field is None or input_.text_field != "text":

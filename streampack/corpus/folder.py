@@ -13,6 +13,7 @@ from streampack.corpus.listing import natural_order
 from streampack.errors import ConfigError, DataError, Missing
 from streampack.formats import BY_EXTENSION, Format, format_for
 from streampack.formats.shard import Shard
+from streampack.formats.tokens import TokenFile
 from streampack.shards.frames import SEEKABLE_MAGIC
 from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, decode_manifest
 from streampack.storage import File, Reader, Store
@@ -41,8 +42,9 @@ def shards_in(store: Store, folder: str) -> list[Format]:
 
 def as_input(file: File, reading: Reading) -> Format:
     kind = format_for(file.base_name, reading)
-    if kind is None:
+    if kind in (None, TokenFile):
         unreadable.refuse_other_tools(file.name, [file.base_name])
+    if kind is None:
         unreadable.refuse_other_compression(file)
         raise ConfigError(f"cannot tell the format of {file.name}; set `format` to one of {list(BY_EXTENSION)}")
     return kind(file, reading)

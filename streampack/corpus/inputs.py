@@ -75,6 +75,14 @@ def _refuse_compressed_copies(files: list[File]) -> None:
             )
 
 
+def _megatron_index(store: Store, prefix: str) -> File | None:
+    """Megatron names a data set by what its two files' names share."""
+    try:
+        return None if store.is_http and "?" in prefix else store.stat(f"{prefix}.idx")
+    except Missing:
+        return None
+
+
 class _Search:
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
@@ -116,7 +124,9 @@ class _Search:
         except Missing:
             if may_be_glob:
                 return self._glob(store, path)
-            raise
+            file = _megatron_index(store, path)
+            if file is None:
+                raise
         if file:
             return Found([as_input(file, self._reading)])
         return Folder(store, path, listing.files_under(store, path), self._reading, self.passed_over).find()

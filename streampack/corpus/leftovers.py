@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from streampack.config import Reading
 from streampack.core import naming, records
 from streampack.corpus.unreadable import refuse_other_compression
-from streampack.errors import ConfigError
+from streampack.errors import ConfigError, DataError
 from streampack.formats import format_for, format_of
 from streampack.formats.text import PlainText
+from streampack.formats.tokens import COMPANIONS, TokenFile
 from streampack.storage import File
 
 _CACHED_BY_DATASETS = re.compile(r"cache-[0-9a-f]{16}\w*\.arrow")
@@ -44,7 +45,15 @@ def data_files(
             passed_over.add(reason, path)
         else:
             kept[path] = file
+    token_files = _take_token_files(kept, reading)
     descriptions = _descriptions(kept, reading)
+    others = {path: file for path, file in kept.items() if path not in descriptions}
+    if token_files and not other_data and (reading.dtype or _are_notes_on(others, token_files)):
+        for path in kept:
+            passed_over.add("beside token files", path)
+        return token_files
+    for path in token_files:
+        passed_over.add("of binary data beside records", path)
     if len(descriptions) == len(kept) and not other_data:  # with nothing else, a `transform` may have a use for them
         descriptions = [path for path in descriptions if naming.is_description(kept[path].base_name)]
     for path in descriptions:
@@ -64,10 +73,35 @@ def _reason_by_name(path: str, file: File, reading: Reading) -> str | None:
         return "hidden or temporary"
     if kind in (None, PlainText) and naming.is_note(name):
         return "notes or checksums"
-    if format_for(name, reading) is None:
+    if format_for(name, reading) is None and not name.lower().endswith(tuple(COMPANIONS)):
         refuse_other_compression(file)
         return "of no known format"
     return None
+
+
+def _take_token_files(files: dict[str, File], reading: Reading) -> dict[str, File]:
+    """Out of `files`, with the indexes and notes that belong to them."""
+    taken = {path: file for path, file in files.items() if format_for(file.base_name, reading) is TokenFile}
+    by_lower_case = set(map(str.lower, taken))
+    for path in list(files):
+        name = path.lower()
+        if any(name.endswith(own) and name.removesuffix(own) + of in by_lower_case for own, of in COMPANIONS.items()):
+            taken.pop(path, None)
+            del files[path]
+        elif path in taken:
+            del files[path]
+        elif name.endswith(".ds.index") and taken:
+            raise DataError(f"{files[path].name} has no .ds beside it. Restore that, or remove this.")
+        elif format_for(files[path].base_name, reading) is None:  # datatrove's note on a whole data set
+            del files[path]
+    return taken
+
+
+def _are_notes_on(others: dict[str, File], token_files: dict[str, File]) -> bool:
+    """Such as a job's log. With any more, the `.bin` or `.npy` may as well be weights or embeddings."""
+    most_bytes = min(_MOST_NOTE_BYTES, sum(file.size for file in token_files.values()) / 10)
+    is_plain = all(format_of(file.base_name) is PlainText for file in others.values())
+    return is_plain and sum(file.size for file in others.values()) <= most_bytes
 
 
 def _descriptions(files: dict[str, File], reading: Reading) -> list[str]:

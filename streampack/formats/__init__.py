@@ -11,11 +11,12 @@ from streampack.formats.jsonl import Json, JsonLines
 from streampack.formats.table import Table
 from streampack.formats.tar import Tar
 from streampack.formats.text import PlainText
+from streampack.formats.tokens import TokenFile
 from streampack.formats.wet import Wet
 
 __all__ = ["BY_EXTENSION", "Chunk", "FileFormat", "Format", "Wanted", "format_for", "format_of"]
 
-FORMATS = (JsonLines, Json, PlainText, Table, Parquet, Arrow, Tar, Wet, Hdf5)
+FORMATS = (JsonLines, Json, PlainText, Table, Parquet, Arrow, Tar, Wet, Hdf5, TokenFile)
 BY_EXTENSION: dict[str, type[FileFormat]] = {name: kind for kind in FORMATS for name in kind.extensions}
 
 

@@ -13,7 +13,7 @@ from isal import isal_zlib
 
 from streampack.config import Reading
 from streampack.core import keyed, naming
-from streampack.core.records import BadRecord, Record, Texts
+from streampack.core.records import BadRecord, Record, Texts, TokenArrays
 from streampack.errors import DataError
 from streampack.formats.compression import DAMAGE, MAGIC_BYTES, Compression, found_compression, named_compression
 from streampack.storage import ByteStream, File, Reader
@@ -26,7 +26,16 @@ _READ_WHOLE_BYTES = 64 << 10
 _CHECKSUM_READ_BYTES = 1 << 20
 
 # None stands for a line that holds no record, so that positions in a chunk stay line numbers.
-Chunk = Texts | list[Record | BadRecord | None]
+Chunk = Texts | TokenArrays | list[Record | BadRecord | None]
+
+
+class Vocabulary(NamedTuple):
+    """What a reader of token ids must know."""
+
+    size: int
+    bos: int | None
+    eos: int | None
+    adds_eos: bool  # whether a document that lacks one will get it
 
 
 class Wanted(NamedTuple):
@@ -35,6 +44,7 @@ class Wanted(NamedTuple):
     fields: tuple[str, ...] | None  # a format may leave the others out; None asks for all
     filtered: tuple[str, ...]  # the further fields that `where` looks at
     text_field: str | None  # set if this text is all that is needed, so that `Texts` will do
+    vocabulary: Vocabulary | None = None
     order: int = ORDER
 
 

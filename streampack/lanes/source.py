@@ -11,6 +11,7 @@ from streampack.corpus.fingerprint import closer_look, reading_fingerprint
 from streampack.corpus.splits import split_interval
 from streampack.errors import ConfigError
 from streampack.formats import Format
+from streampack.formats.base import Vocabulary
 from streampack.formats.memory import SYNTHETIC, Synthetic
 from streampack.lanes.recipe import Recipe
 from streampack.storage import Reader
@@ -43,7 +44,7 @@ class Source:
         units = Units(inputs, interval, in_order, reader)
         to_document = partial(objective.document, tokenizer=tokenizer)
         fields = objective.fields(config.text_field)
-        documents = Documents(units, config, fields, objective.reads_text_only, to_document)
+        documents = Documents(units, config, fields, objective.reads_text_only, to_document, _vocabulary(recipe))
         fingerprint = reading_fingerprint(units, config) | closer_look(documents, checksum_bytes, reader)
         return cls(name, config, recipe, documents, fingerprint)
 
@@ -55,3 +56,10 @@ class Source:
     def description(self) -> str:
         first, *others = self.units.inputs
         return first.name + (f" and {len(others):,} more files" if others else "")
+
+
+def _vocabulary(recipe: Recipe) -> Vocabulary:
+    roles, spec = recipe.tokenizer.roles, recipe.spec
+    bos = roles.get("bos") if spec.bos is None else spec.bos
+    eos = roles.get("eos") if spec.eos is None else spec.eos
+    return Vocabulary(recipe.tokenizer.size, bos, eos, adds_eos=spec.eos is not None)

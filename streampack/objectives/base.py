@@ -76,8 +76,12 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         return records.as_utf8(value, text_field)
 
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
-        if Ids not in set(map(type, documents)):
+        kinds = set(map(type, documents))
+        if kinds == {np.ndarray}:
+            return tokenized.without_frames(Tokens.join(documents), spec.bos, spec.eos)  # type: ignore[arg-type]
+        if not tokenized.are_among(kinds):
             return tokenizer.encode(documents)
+        documents = [Ids(one.astype(np.uint32).tobytes()) if isinstance(one, np.ndarray) else one for one in documents]
         encoded = iter(tokenizer.encode([text for text in documents if not isinstance(text, Ids)]).split())
         sequences = [
             tokenized.documents_in(document, spec.bos, spec.eos) if isinstance(document, Ids) else [next(encoded)]

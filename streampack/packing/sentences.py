@@ -12,7 +12,7 @@ from typing import Literal
 
 import numpy as np
 
-from streampack.core.tokenized import Ids
+from streampack.core import tokenized
 from streampack.core.tokens import Tokens, distinct, lengths_of, offsets_of
 from streampack.errors import ConfigError
 from streampack.packing.base import PackContext, Packed, Packing, RowSpec
@@ -44,7 +44,7 @@ class Sentences(Packing, tag="sentences", frozen=True):
         return replace(spec, style="row")
 
     def tokenize(self, documents: list[bytes], encode: Callable[[list[bytes]], Tokens]) -> Tokens:
-        if Ids in map(type, documents):
+        if tokenized.are_among(set(map(type, documents))):
             raise ConfigError("`sentences` needs text, and this corpus is already tokenized: use another packing")
         text = b"".join([*documents, bytes(_MARGIN)])
         starts = offsets_of(lengths_of(documents))

@@ -5,6 +5,8 @@ from typing import Any
 from streampack.tokenize.base import Tokenizer
 from streampack.tokenize.plain import ByteTokenizer, ForeignTokenizer
 from streampack.tokenize.pretrained import PretrainedTokenizer
+from streampack.tokenize.ranked import TiktokenTokenizer
+from streampack.tokenize.sentencepiece_model import SentencePieceTokenizer, is_sentencepiece
 from streampack.tokenize.spec import is_spec_source, load_spec
 
 __all__ = ["Tokenizer", "load_tokenizer"]
@@ -14,6 +16,10 @@ def load_tokenizer(source: Any, framing: tuple[str | int, ...] = (), retry_secon
     """`framing` lists tokens that the user chose as BOS, EOS or PAD."""
     if source == "bytes":
         return ByteTokenizer()
+    if is_sentencepiece(source):
+        return SentencePieceTokenizer(source)
+    if hasattr(source, "encode_ordinary") and hasattr(source, "_mergeable_ranks"):
+        return TiktokenTokenizer(source)
     if is_spec_source(source):
         return PretrainedTokenizer(load_spec(source, framing, retry_seconds))
     return ForeignTokenizer(source)

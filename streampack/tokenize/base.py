@@ -4,12 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from streampack.core import keyed
 from streampack.core.tokens import Tokens
 from streampack.errors import ConfigError
+
+if TYPE_CHECKING:
+    from streampack.tokenize.accelerator import Accelerator
 
 # The usual names of each special token, for tokenizers whose files give it no role.
 USUAL_NAMES = {
@@ -45,6 +49,7 @@ class Tokenizer(ABC):
     """Texts to ids and back, and which ids are special."""
 
     engine: str
+    accelerator: "Accelerator | None" = None
     hint = ""  # how to get a faster engine, if there is one
     size: int  # one more than the largest id
     controls: dict[str, int]  # tokens that no text may produce
@@ -67,8 +72,10 @@ class Tokenizer(ABC):
         """One text's ids, with no special token added or recognised."""
         return list(self.encode([text.encode()]).ids.tolist())
 
-    def prepare_for(self, threads: int) -> None:  # noqa: B027
-        """Do now whatever that many threads would otherwise hold up the first batch with."""
+    def prepare_for(self, threads: int) -> None:
+        """Let that many threads tokenize at once."""
+        if self.accelerator:
+            self.accelerator.prepare_for(threads)
 
     def encode_runs(self, texts: list[bytes], firsts: list[int]) -> Tokens:
         """Texts that each follow a control token, but for those at `firsts`, which start a conversation."""
@@ -118,3 +125,8 @@ class Tokenizer(ABC):
 
 def usual_roles(controls: Mapping[str, int]) -> dict[str, int]:
     return {role: controls[name] for role, names in USUAL_NAMES.items() for name in reversed(names) if name in controls}
+
+
+def sentencepiece_bytes(piece: str) -> bytes:
+    is_byte = len(piece) == 6 and piece.startswith("<0x")
+    return bytes.fromhex(piece[3:5]) if is_byte else piece.replace("▁", " ").encode()

@@ -1,14 +1,14 @@
-"""gigatoken, for byte-level BPE that splits as GPT-2, Llama 3, Qwen or SmolLM2 does."""
+"""gigatoken, for byte-level BPE that splits as GPT-2 or SmolLM2 does, or by one of the known rules."""
 
-import json
 from itertools import count
 from typing import Any
 
+import msgspec
 import numpy as np
 import tokenizers
 
 from streampack.core.tokens import SpacedTokens, Tokens
-from streampack.tokenize import disputed
+from streampack.tokenize import added, disputed, rules
 from streampack.tokenize.engines import (
     BYTE_OF_CHARACTER,
     IS_TOKENIZERS_1,
@@ -17,19 +17,13 @@ from streampack.tokenize.engines import (
     Prepared,
     Reference,
     added_token,
+    first_spare_id,
     ordinary_added_tokens,
+    steps_of,
 )
 
-LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-QWEN_PATTERN = LLAMA3_PATTERN.replace("{1,3}", "")
-_BY_PATTERN = [
-    [{"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}]
-    for pattern in (LLAMA3_PATTERN, QWEN_PATTERN)
-]
 _BY_DIGITS = [{"type": "Digits", "individual_digits": True}]
+_MADE_BY_NFC = "37E 1FEF 212A"  # the code points that it turns into ASCII: ; ` K
 
 
 class Gigatoken(FastEngine):
@@ -37,38 +31,42 @@ class Gigatoken(FastEngine):
 
     @staticmethod
     def prepare(spec: dict[str, Any], reference: Reference) -> Prepared | None:
-        model, added, pre_tokenizer = spec["model"], ordinary_added_tokens(spec), spec["pre_tokenizer"] or {}
-        *splits, last = pre_tokenizer.get("pretokenizers") or [pre_tokenizer]
-        is_nfc = spec["normalizer"] == {"type": "NFC"}
-        options = ("unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
-        if (
-            "merges" not in model
-            or any(model.get(option) for option in options)
-            or last.get("type") != "ByteLevel"
-            or last["add_prefix_space"]
-            or splits not in ([[], _BY_DIGITS] if last.get("use_regex", True) else _BY_PATTERN)
-            or (splits == _BY_DIGITS and (added or is_nfc or IS_TOKENIZERS_1))  # 1.x is as fast by itself
-            or not (spec["normalizer"] is None or is_nfc)
-            or not all(_is_plain(token, is_nfc) for token in added)
-            # tokenizers matches the two kinds in two passes, gigatoken in one.
-            or len({token["normalized"] for token in added}) > 1
-        ):
+        model, tokens = spec["model"], ordinary_added_tokens(spec)
+        normalizers = steps_of(spec["normalizer"])
+        *splits, last = steps_of(spec["pre_tokenizer"]) or [{}]
+        is_nfc = normalizers == [{"type": "NFC"}]
+        if not _is_byte_level(model, last) or (normalizers and not is_nfc) or added.touch_the_joint(tokens):
             return None
-        # Ids after the joint's are stand-ins, which send their document to tokenizers.
-        spare = count(max(*model["vocab"].values(), *(token["id"] for token in spec["added_tokens"])) + 1)
-        added.append(added_token(JOINT.decode(), next(spare), any(token["normalized"] for token in added)))
-        absent = {chr(byte): next(spare) for byte in BYTE_OF_CHARACTER if chr(byte) not in model["vocab"]}
-        doubtful = disputed.NEW_LETTERS + (disputed.NEW_MARKS if is_nfc and not IS_TOKENIZERS_1 else "")
+        normalized = [token["content"] for token in tokens if is_nfc and token["normalized"]]
+        if not all(text.isascii() for text in normalized):
+            return None
+        patterns = _patterns(splits, last)
+        if patterns is None or (splits == _BY_DIGITS and (tokens or is_nfc or IS_TOKENIZERS_1)):  # 1.x is as fast
+            return None
+
+        spare = count(first_spare_id(spec))
+        engine_tokens = [added_token(JOINT.decode(), next(spare))]
+        engine_tokens += added.for_engine(tokens, lambda token: is_nfc and _may_take_a_mark(token), spare)
         if splits == _BY_DIGITS:  # an added token for each numeral sets it apart just as well
             for numeral in _numerals():
                 ids = reference.encode_one(numeral.encode())
-                added.append(added_token(numeral, ids[0] if len(ids) == 1 else next(spare)))
-            pre_tokenizer = last
-        model = {**model, "vocab": {**model["vocab"], **absent}}
-        changed = {**spec, "model": model, "added_tokens": added, "pre_tokenizer": pre_tokenizer}
-        return Prepared(json.dumps(changed), doubtful)
+                engine_tokens.append(added_token(numeral, ids[0] if len(ids) == 1 else next(spare)))
+        absent = {chr(byte): next(spare) for byte in BYTE_OF_CHARACTER if chr(byte) not in model["vocab"]}
+        changed = {
+            **spec,
+            "model": {**model, "vocab": {**model["vocab"], **absent}, "unk_token": None},
+            "added_tokens": engine_tokens,
+            "normalizer": normalizers[0] if is_nfc else None,
+            "pre_tokenizer": rules.pre_tokenizer(patterns),
+        }
+        doubtful = disputed.for_rule(patterns)
+        if is_nfc and not IS_TOKENIZERS_1:
+            doubtful += disputed.NEW_MARKS
+        if normalized:
+            doubtful += _MADE_BY_NFC
+        return Prepared(msgspec.json.encode(changed), doubtful, added.allow_cuts(tokens))
 
-    def __init__(self, spec_json: str) -> None:
+    def __init__(self, spec_json: bytes) -> None:
         import gigatoken
 
         self._tokenizer = gigatoken.Tokenizer.from_json(spec_json)
@@ -76,27 +74,40 @@ class Gigatoken(FastEngine):
 
     def _encode(self, texts: list[bytes]) -> np.ndarray:
         """Through the one call that frees the GIL and gives a plain array."""
-        return self._tokenizer.encode_batch_padded([JOINT.join([*texts, b""])], 0, parallel=False)[0][0]
+        rows, _ = self._tokenizer.encode_batch_padded([JOINT.join([*texts, b""])], 0, parallel=False)
+        return rows[0]
 
     def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
         ids = self._encode(texts)
-        marks = (ids >= self._joint).nonzero()[0]
+        marks = (ids >= self._joint).nonzero()[0]  # joints and stand-ins
         if len(marks) == len(texts):
             return SpacedTokens(ids, marks), []
-        joints = marks[ids[marks] == self._joint]
+        is_joint = ids[marks] == self._joint
+        joints, stand_ins = marks[is_joint], marks[~is_joint]
         if len(joints) == len(texts):
-            return SpacedTokens(ids, joints), np.unique(joints.searchsorted(marks[ids[marks] > self._joint])).tolist()
+            return SpacedTokens(ids, joints), np.unique(joints.searchsorted(stand_ins)).tolist()
         tokens, refused = self.encode([b"" if JOINT in text else text for text in texts])
         return tokens, refused + [index for index, text in enumerate(texts) if JOINT in text]
 
 
-def _is_plain(token: dict[str, Any], is_nfc: bool) -> bool:
-    text = token["content"]
-    if token["lstrip"] or token["rstrip"] or token["single_word"] or set(text) & set(JOINT.decode()):
+def _is_byte_level(model: dict[str, Any], last_step: dict[str, Any]) -> bool:
+    options = ("continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
+    if "merges" not in model or any(model.get(option) for option in options):
         return False
-    # NFC must neither make it out of other characters, nor merge its end with a mark.
-    is_stable = text.isascii() and not set(text) & set("K;`") and not (text[-1].isalpha() or text[-1] in "<=>")
-    return is_stable or not (is_nfc and token["normalized"])
+    return last_step.get("type") == "ByteLevel" and not last_step["add_prefix_space"]
+
+
+def _patterns(splits: list[dict[str, Any]], byte_level: dict[str, Any]) -> tuple[str, ...] | None:
+    """Empty for GPT-2's rule, which is built in; None for an unknown one."""
+    if byte_level.get("use_regex", True):
+        return () if splits in ([], _BY_DIGITS) else None
+    return rules.patterns_of(splits)
+
+
+def _may_take_a_mark(token: added.Token) -> bool:
+    """Whether NFC could merge its end with a mark after it, before it is looked for."""
+    last = token["content"][-1]
+    return bool(token["normalized"] and (last.isalpha() or last in "<=>"))
 
 
 def _numerals() -> list[str]:

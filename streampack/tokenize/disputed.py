@@ -1,6 +1,6 @@
 """Code points on which a fast engine and `tokenizers` disagree, because their Unicode tables differ.
 
-A document that holds one goes to `tokenizers`. The sweep in tests/test_tokenizer_parity.py lists any
+The text around one goes to `tokenizers`. The sweep in tests/test_tokenizer_parity.py lists any
 that are missing, so run it whenever an engine's pin moves.
 """
 
@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from streampack.core.tokens import lengths_of, offsets_of
+from streampack.tokenize import rules
 
 _MANY_TEXTS = 500
 
@@ -35,6 +36,26 @@ NEW_PUNCTUATION = """
 11A3F-11A46 11A9A-11A9C 11A9E-11AA2 11B00-11B09 11BE1 11C41-11C45 11C70-11C71 11EF7-11EF8 11F43-11F4F
 11FFF 12FF1-12FF2 16D6D-16D6F 16E97-16E9A 16FE2 1E5FF 1E95E-1E95F
 """
+
+
+# For the rules that tell marks, or upper and lower case, from other characters.
+NEW_MARKS_AND_CASES = """
+295 1ACF-1ADD 1AE0-1AEB 10EFA-10EFB 11B60-11B67 1E6E3 1E6E6 1E6EE-1E6EF 1E6F5
+"""
+
+# For the rule that tells punctuation and symbols from other characters.
+NEW_SYMBOLS = """
+20C1 2B96 FBC3-FBD2 FD90-FD91 FDC8-FDCE 10ED0-10ED8 1CCFA-1CCFC 1CEBA-1CED0 1CEE0-1CEF0 1F6D8 1F777-1F77A
+1F8D0-1F8D8 1FA54-1FA57 1FA8A 1FA8E 1FAC8 1FACD 1FAEA 1FAEF 1FBFA
+"""
+
+
+def for_rule(patterns: tuple[str, ...]) -> str:
+    if patterns == rules.DEEPSEEK:
+        return NEW_LETTERS + NEW_MARKS_AND_CASES + NEW_SYMBOLS
+    if any(r"\p{M}" in pattern for pattern in patterns):
+        return NEW_LETTERS + NEW_MARKS_AND_CASES
+    return NEW_LETTERS
 
 
 class CodePoints:

@@ -26,8 +26,8 @@ BYTE_OF_CHARACTER = {byte: byte for byte in _PRINTABLE} | dict(
 )
 
 
-def load(spec_json: str) -> Any:
-    loaded: Any = tokenizers.Tokenizer.from_str(spec_json)
+def load(spec_json: bytes) -> Any:
+    loaded: Any = tokenizers.Tokenizer.from_str(spec_json.decode())
     return loaded.compile() if IS_TOKENIZERS_1 else loaded
 
 
@@ -36,7 +36,7 @@ class Reference:
 
     name = f"tokenizers {tokenizers.__version__}"
 
-    def __init__(self, spec_json: str) -> None:
+    def __init__(self, spec_json: bytes) -> None:
         self.tokenizer = load(spec_json)
         if not IS_TOKENIZERS_1:
             self.tokenizer.encode_special_tokens = True
@@ -57,8 +57,9 @@ class Reference:
 
 
 class Prepared(NamedTuple):
-    spec_json: str  # to build the engine from
+    recipe: Any  # to build the engine from
     disputed: str = ""  # code points that it must not be trusted with
+    may_cut: bool = False  # whether a text's ids are those of its pieces, end to end
 
 
 class FastEngine(ABC):
@@ -75,7 +76,7 @@ class FastEngine(ABC):
         """None if the differential tests do not cover `spec`."""
 
     @abstractmethod
-    def __init__(self, spec_json: str) -> None: ...
+    def __init__(self, recipe: Any) -> None: ...
 
     @abstractmethod
     def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
@@ -86,6 +87,22 @@ def ordinary_added_tokens(spec: dict[str, Any]) -> list[dict[str, Any]]:
     return [token for token in spec["added_tokens"] if not token["special"]]
 
 
-def added_token(content: str, token: int, normalized: bool = False) -> dict[str, Any]:
-    flags = dict.fromkeys(("special", "lstrip", "rstrip", "single_word"), False)
-    return {"id": token, "content": content, "normalized": normalized, **flags}
+def added_token(content: str, token: int) -> dict[str, Any]:
+    flags = dict.fromkeys(("special", "lstrip", "rstrip", "single_word", "normalized"), False)
+    return {"id": token, "content": content, **flags}
+
+
+def first_spare_id(spec: dict[str, Any]) -> int:
+    pieces = spec["model"]["vocab"]
+    last = max(pieces.values()) if isinstance(pieces, dict) else len(pieces) - 1
+    return int(max([last, *(token["id"] for token in spec["added_tokens"])])) + 1
+
+
+def steps_of(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Of a normalizer or a pre-tokenizer, which may be none, one or a sequence."""
+    if not stage:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage]
+    inner = stage["normalizers"] if "normalizers" in stage else stage["pretokenizers"]
+    return [step for one in inner for step in steps_of(one)]

@@ -1,5 +1,6 @@
 """Read a tokenizer.json and the files beside it, from an object, a folder or the Hub."""
 
+import codecs
 import json
 import os
 from collections.abc import Callable
@@ -7,19 +8,30 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from streampack.core.retry import Retrier
 from streampack.errors import ConfigError, Missing, StorageError
 
 Json = dict[str, Any]
 Fetch = Callable[[str], bytes | None]  # a file by its name; None if there is none
 
+_decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+class Merge(msgspec.Struct, array_like=True, gc=False):
+    """As lists, some 300,000 would keep the garbage collector busy for longer than the engine takes to load."""
+
+    left: str
+    right: str
+
 
 def read_files(source: Any, retry_seconds: float) -> tuple[Json, Json]:
     """The tokenizer.json, and the settings of the side files, merged."""
     if hasattr(source, "backend_tokenizer"):
-        return json.loads(source.backend_tokenizer.to_str()), _settings_of_object(source)
+        return _parsed(source.backend_tokenizer.to_str()), _settings_of_object(source)
     if hasattr(source, "to_str"):
-        return json.loads(source.to_str()), {}
+        return _parsed(source.to_str()), {}
     if not isinstance(source, str | os.PathLike):
         raise ConfigError(
             f"tokenizer: {type(source).__name__} cannot give its tokenizer.json. Pass a fast transformers "
@@ -34,9 +46,20 @@ def read_files(source: Any, retry_seconds: float) -> tuple[Json, Json]:
     if found is None:
         raise ConfigError(
             f"tokenizer: found no tokenizer.json for {str(source)!r}. Give a Hub name that this machine can "
-            'reach, a folder, a tokenizer.json file, a tokenizer object, or "bytes".'
+            'reach, a folder, a tokenizer.json or SentencePiece .model file, an object, or "bytes".'
         )
-    return json.loads(found), _settings_of_files(fetch)
+    return _parsed(found.removeprefix(codecs.BOM_UTF8)), _settings_of_files(fetch)
+
+
+def _parsed(spec_json: bytes | str) -> Json:
+    spec = _decode_object(spec_json)
+    model = _decode_object(spec["model"])
+    parsed = {name: msgspec.json.decode(value) for name, value in spec.items() if name != "model"}
+    parsed["model"] = {name: msgspec.json.decode(value) for name, value in model.items() if name != "merges"}
+    if "merges" in model:
+        merges = msgspec.json.decode(model["merges"], type=list[Merge | str])
+        parsed["model"]["merges"] = [Merge(*merge.split(" ")) if type(merge) is str else merge for merge in merges]
+    return parsed
 
 
 def _settings_of_files(fetch: Fetch) -> Json:

@@ -1,4 +1,4 @@
-"""Tokenizers that have no tokenizer.json: bytes, tiktoken, and anything with `encode` and `decode`."""
+"""Tokenizers that have no tokenizer.json: bytes, and anything with `encode` and `decode`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -35,30 +35,23 @@ class ByteTokenizer(Tokenizer):
 
 
 class ForeignTokenizer(Tokenizer):
-    """A `tiktoken.Encoding`, or an object that follows the protocol in docs/tokenizers.md."""
+    """An object that follows the protocol in docs/tokenizers.md."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
-        self._is_tiktoken = hasattr(source, "encode_ordinary")
-        if self._is_tiktoken:
-            self.size = source.n_vocab
-            self.controls = {name: source.encode_single_token(name) for name in source.special_tokens_set}
-            self.version = source.name
-        elif all(hasattr(source, name) for name in ("encode", "decode", "vocab_size")):
-            self.size = source.vocab_size
-            self.controls = dict(getattr(source, "special_tokens", {}))
-        else:
+        if not all(hasattr(source, name) for name in ("encode", "decode", "vocab_size")):
             raise ConfigError(
                 f"tokenizer: {type(source).__name__} is not a tokenizer. Give a Hub name, a folder, a "
                 'tokenizer.json, "bytes", or an object with `encode`, `decode` and `vocab_size`.'
             )
+        self.size = source.vocab_size
+        self.controls = dict(getattr(source, "special_tokens", {}))
         self.engine = f"{type(source).__module__}.{type(source).__name__}"
         self.roles = usual_roles(self.controls)
         self.template = Template()
 
     def encode(self, texts: list[bytes]) -> Tokens:
-        encode = self._source.encode_ordinary if self._is_tiktoken else self._source.encode
-        tokens = Tokens.join([np.asarray(encode(text.decode()), np.int64) for text in texts])
+        tokens = Tokens.join([np.asarray(self._source.encode(text.decode()), np.int64) for text in texts])
         if tokens.ids.max(initial=0) >= self.size or np.isin(tokens.ids, list(self.controls.values())).any():
             raise DataError(
                 f"{self.engine}.encode gave a special token, or an id past its vocab_size of {self.size}. "
@@ -68,9 +61,3 @@ class ForeignTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._source.decode(list(ids)))
-
-    def piece(self, token: int) -> bytes:
-        try:
-            return self._source.decode_bytes([token]) if self._is_tiktoken else super().piece(token)
-        except KeyError:  # tiktoken's vocabularies have gaps
-            return b""

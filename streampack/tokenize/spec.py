@@ -6,7 +6,7 @@ from typing import Any
 
 from streampack.errors import ConfigError
 from streampack.tokenize.base import Template, usual_roles
-from streampack.tokenize.files import read_files
+from streampack.tokenize.files import Merge, read_files
 
 # No pre-tokenizer leaves a space and a line break inside one word.
 _UNSPELLABLE = "\x00 \n\U0010ffff "
@@ -61,26 +61,39 @@ def _describe(original: dict[str, Any], settings: dict[str, Any], framing: tuple
 
     roles = {"bos": named("bos", "cls"), "eos": named("eos", "sep"), "pad": named("pad"), "mask": named("mask")}
     control_ids = {*roles.values(), *template.prefix, *template.suffix, named("unk")}
-    control_ids |= {t["id"] for t in added if t["special"] or t["id"] in framing or t["content"] in framing}
+    for token in added:
+        if token["special"] or token["id"] in framing or token["content"] in framing:
+            control_ids.add(token["id"])
     # A single character is text first: CLIP pads with "!".
-    controls = {name: i for name, i in vocabulary.items() if i in control_ids and len(name) > 1}
+    controls = {name: token for name, token in vocabulary.items() if token in control_ids and len(name) > 1}
 
+    found = _roles(roles, controls, vocabulary, settings)
+    if settings.get("add_bos_token") and "bos" in found and not template.prefix:
+        template.prefix = [found["bos"]]
+    if template.prefix:
+        found["bos"] = template.prefix[0]
+    if template.suffix:
+        found["eos"] = template.suffix[0]
+    return Spec(original, _private(original, controls), vocabulary, controls, found, template, settings)
+
+
+def _roles(
+    named: dict[str, int | None], controls: dict[str, int], vocabulary: dict[str, int], settings: dict[str, Any]
+) -> dict[str, int]:
+    """By the tokenizer's own files, else by the model's config, else by their usual names."""
     found = usual_roles(controls)
     for role in ("bos", "eos", "pad"):
         ids = settings.get(f"{role}_token_id")
         first: Any = ids[0] if isinstance(ids, list) and ids else ids
         # Model configs often carry a stale default, such as GPT-2's 50256 over another vocabulary.
-        if first in controls.values() or (first in vocabulary.values() and role not in found):
+        if first in controls.values() or (role not in found and first in vocabulary.values()):
             found[role] = first
-    for role, token in roles.items():
+    for role, token in named.items():
         if token is not None:
             found[role] = token
         elif settings.get(f"{role}_token", "") is None:  # the files say that there is none
             found.pop(role, None)
-    if settings.get("add_bos_token") and "bos" in found and not template.prefix:
-        template.prefix = [found["bos"]]
-    found.update({role: ids[0] for role, ids in (("bos", template.prefix), ("eos", template.suffix)) if ids})
-    return Spec(original, _private(original, controls), vocabulary, controls, found, template, settings)
+    return found
 
 
 def _template(processor: dict[str, Any] | None) -> Template:
@@ -116,15 +129,16 @@ def _private(original: dict[str, Any], controls: dict[str, int]) -> dict[str, An
         return f"{_UNSPELLABLE}{controls[name]}" if name in controls else name
 
     model = dict(original["model"])
-    if isinstance(model["vocab"], dict):
-        model["vocab"] = {hide(piece): token for piece, token in model["vocab"].items()}
-    else:
+    has_controls = any(name in model["vocab"] for name in controls) if "merges" in model else True
+    if isinstance(model["vocab"], list):
         model["vocab"] = [[hide(piece), score] for piece, score in model["vocab"]]
+    elif has_controls:
+        model["vocab"] = {hide(piece): token for piece, token in model["vocab"].items()}
     if model.get("unk_token"):
         model["unk_token"] = hide(model["unk_token"])
     if "merges" in model:
-        merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-        model["merges"] = [m for m in merges if controls.keys().isdisjoint((*m, "".join(m)))]
+        if has_controls:
+            model["merges"] = [merge for merge in model["merges"] if not _touches(merge, controls)]
         model["dropout"] = None  # its draws could not be replayed
     added = [
         {**token, "content": hide(token["content"]), "special": True, "normalized": False}
@@ -134,3 +148,7 @@ def _private(original: dict[str, Any], controls: dict[str, int]) -> dict[str, An
     ]
     off = dict.fromkeys(("truncation", "padding", "post_processor", "decoder"))
     return {**original, **off, "model": model, "added_tokens": added}
+
+
+def _touches(merge: Merge, controls: dict[str, int]) -> bool:
+    return merge.left in controls or merge.right in controls or merge.left + merge.right in controls

@@ -5,16 +5,24 @@ see each distinct word only once. Their normalizer reads a space together with a
 so a word is tokenized with its space in front.
 """
 
-import json
 from collections import defaultdict
 from itertools import chain, count, pairwise
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from streampack.core.tokens import Tokens, gather, lengths_of, offsets_of
 from streampack.tokenize import engines
-from streampack.tokenize.engines import JOINT, FastEngine, Prepared, Reference, added_token, ordinary_added_tokens
+from streampack.tokenize.engines import (
+    JOINT,
+    FastEngine,
+    Prepared,
+    Reference,
+    added_token,
+    first_spare_id,
+    ordinary_added_tokens,
+)
 
 _ENTRY_BYTES = 120  # what Python spends on a dict entry and its two objects
 _WORDS_PER_TEXT = 256  # longer texts are slower for each word, and leave tokenizers' threads idle
@@ -36,12 +44,10 @@ class WordCache(FastEngine):
             or ordinary_added_tokens(spec)
         ):
             return None
-        joint = max(len(spec["model"]["vocab"]) - 1, *(token["id"] for token in spec["added_tokens"]), 0) + 1
-        return Prepared(
-            json.dumps({**spec, "added_tokens": [*spec["added_tokens"], added_token(JOINT.decode(), joint)]})
-        )
+        joint = added_token(JOINT.decode(), first_spare_id(spec))
+        return Prepared(msgspec.json.encode({**spec, "added_tokens": [*spec["added_tokens"], joint]}))
 
-    def __init__(self, spec_json: str) -> None:
+    def __init__(self, spec_json: bytes) -> None:
         self._reference = Reference(spec_json)
         (self._joint,) = self._reference.encode_one(JOINT)
         self._known: dict[bytes, bytes] = {}

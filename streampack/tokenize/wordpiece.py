@@ -1,7 +1,8 @@
 """nanotoken, for BERT's WordPiece."""
 
-import json
 from typing import Any
+
+import msgspec
 
 from streampack.core.tokens import Tokens
 from streampack.tokenize import disputed
@@ -21,7 +22,8 @@ class Nanotoken(FastEngine):
             or ordinary_added_tokens(spec)
         ):
             return None
-        return Prepared(json.dumps({**spec, "added_tokens": []}), disputed.NEW_PUNCTUATION if IS_TOKENIZERS_1 else "")
+        doubtful = disputed.NEW_PUNCTUATION if IS_TOKENIZERS_1 else ""
+        return Prepared(msgspec.json.encode({**spec, "added_tokens": []}).decode(), doubtful, may_cut=True)
 
     def __init__(self, spec_json: str) -> None:
         import nanotoken

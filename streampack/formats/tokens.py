@@ -1,0 +1,204 @@
+"""Files of token ids, end to end. A unit is a range, and has the documents that start in it."""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from streampack.config import Reading
+from streampack.core import keyed, records
+from streampack.core.records import TokenArrays
+from streampack.errors import ConfigError, DataError
+from streampack.formats.base import CHUNK_BYTES, Chunk, FileFormat, Vocabulary, Wanted
+from streampack.formats.token_layout import Layout, beside, find_layout
+from streampack.storage import File, Reader
+
+_UNIT_BYTES = 2 * CHUNK_BYTES
+_OVERHANG_TOKENS = 8 << 10  # read past a unit's end with it, where its last document mostly ends
+_PROBED_TOKENS = 16 << 20  # among which a file without an index must have an EOS
+_INDEX_SAMPLE_BYTES = 4 << 10
+# The endings of the files that belong to a token file, and the ending of that file.
+COMPANIONS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds", ".ds.metadata": ".ds", ".csv.gz": ".npy"}
+
+
+class _Documents(NamedTuple):
+    ids: np.ndarray  # of all of them, end to end
+    edges: np.ndarray  # in the file's tokens
+
+
+class TokenFile(FileFormat):
+    """Megatron's, datatrove's and NumPy's, and flat ones as nanoGPT, llm.c and OLMo write them."""
+
+    extensions = ("bin", "idx", "ds", "npy")
+    stored_name = "TokenFile"
+    gains_from_sharding = False
+
+    def __init__(self, file: File, reading: Reading) -> None:
+        super().__init__(_indexed_by(file), reading)
+        if self.compression:
+            raise ConfigError(f"{self.name} is compressed, and token files are read in ranges: decompress it")
+        self.num_units = max(1, round(self.file.size / _UNIT_BYTES))
+        self.has_even_units = self.file.size >= _UNIT_BYTES
+        self._vocabulary: Vocabulary | None = None
+
+    def _layout(self, reader: Reader) -> Layout:
+        return reader.remember(self, lambda: find_layout(self.file, self.reading.dtype, reader))
+
+    def fingerprint(self, reader: Reader | None) -> object:
+        if reader is None:
+            return super().fingerprint(None)
+        layout = self._layout(reader)
+        samples = []
+        for other in layout.companions:
+            samples.append((other.size, reader.read(other, 0, min(other.size, _INDEX_SAMPLE_BYTES))))
+        return keyed.digest(super().fingerprint(reader), layout.dtype.str, samples)
+
+    @property
+    def version(self) -> object | None:
+        with Reader() as reader:
+            layout = self._layout(reader)
+        versions = [file.version for file in (self.file, *layout.companions)]
+        return (self.name, layout.dtype.str, versions) if all(versions) else None
+
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+        if wanted.vocabulary is None:
+            raise ConfigError(f"{self.name} is already tokenized, and is read where it lies: it needs no sharding")
+        vocabulary = self._vocabulary = wanted.vocabulary
+        return self._read(reader.ahead(self.file, lambda: self._fetch(unit, reader, vocabulary)), reader, wanted)
+
+    def _read(self, fetch: Callable[[], _Documents], reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+        ids, edges = fetch()
+        spans = list(pairwise((edges - edges[0]).tolist()))
+        losses = self._layout(reader).losses
+        has_loss = np.frombuffer(reader.read(losses, int(edges[0]), int(edges[-1])), np.uint8) if losses else None
+        if has_loss is not None and not has_loss.all():
+            yield [{"input_ids": ids[start:stop], "loss_mask": has_loss[start:stop]} for start, stop in spans]
+        elif wanted.text_field in ("text", "input_ids"):
+            yield TokenArrays([ids[start:stop] for start, stop in spans])
+        else:
+            yield [{"input_ids": ids[start:stop]} for start, stop in spans]
+
+    def locate(self, unit: int, index: int, reader: Reader) -> str:
+        assert self._vocabulary
+        return f"the document at token {self._fetch(unit, reader, self._vocabulary).edges[index]:,}"
+
+    def _fetch(self, unit: int, reader: Reader, vocabulary: Vocabulary) -> _Documents:
+        tokens = _Tokens(self.file, self._layout(reader), self.num_units, vocabulary, reader)
+        found = tokens.by_index(unit) if tokens.layout.index else tokens.by_eos(unit)
+        ids = found.ids
+        if len(ids) and (ids.max() >= vocabulary.size or (ids.dtype.kind == "i" and ids.min() < 0)):
+            at = int(np.argmax((ids < 0) | (ids >= vocabulary.size)))
+            raise DataError(
+                f"{self.name}: token {found.edges[0] + at:,} is {ids[at]}, outside the tokenizer's "
+                f"{vocabulary.size:,} ids. Use the tokenizer that made the file, and check any `dtype`."
+            )
+        return found
+
+
+class _Tokens:
+    """A token file while one of its units is read."""
+
+    def __init__(self, file: File, layout: Layout, num_units: int, vocabulary: Vocabulary, reader: Reader) -> None:
+        self.layout = layout
+        self._file = file
+        self._num_units = num_units
+        self._vocabulary = vocabulary
+        self._reader = reader
+        self._count = (file.size - layout.offset) // layout.dtype.itemsize
+
+    def _start_of(self, unit: int) -> int:
+        return min(self._count, self._count * unit // self._num_units)
+
+    def _between(self, start: int, stop: int) -> np.ndarray:
+        offset, dtype = self.layout.offset, self.layout.dtype
+        first, last = (offset + min(token, self._count) * dtype.itemsize for token in (start, stop))
+        if last - first > records.MAX_DOCUMENT_BYTES + 2 * _UNIT_BYTES:
+            raise self._too_large(start)
+        return np.frombuffer(self._reader.read(self._file, first, last), dtype)
+
+    def _too_large(self, token: int) -> DataError:
+        limit = records.MAX_DOCUMENT_BYTES >> 20
+        return DataError(f"{self._file.name}: a document after token {token:,} is over the limit of {limit} MB")
+
+    def by_index(self, unit: int) -> _Documents:
+        assert self.layout.index
+        if not self._count:
+            return _Documents(self._between(0, 0), np.zeros(1, np.int64))
+        edges = self.layout.index.edges(self._start_of(unit), self._start_of(unit + 1))
+        edges = edges[np.append(True, edges[1:] > edges[:-1])]  # a document of no tokens is none
+        return _Documents(self._between(int(edges[0]), int(edges[-1])), edges)
+
+    def _starts_in(self, ids: np.ndarray, first: int) -> np.ndarray:
+        """After each EOS, and at each BOS. `ids` start at token `first`, which only tells of the one after it."""
+        eos, bos = self._vocabulary.eos, self._vocabulary.bos
+        is_start = ids[:-1] == eos if eos is not None else np.zeros(max(0, len(ids) - 1), bool)
+        if bos not in (None, eos):
+            is_start |= ids[1:] == bos
+        return is_start.nonzero()[0] + (first + 1)
+
+    def by_eos(self, unit: int) -> _Documents:
+        start, stop = self._start_of(unit), self._start_of(unit + 1)
+        first = max(0, start - 1)
+        ids = self._between(first, stop + _OVERHANG_TOKENS)
+        starts = self._starts_in(ids, first)
+        num_own = int(starts.searchsorted(stop))
+        edges = starts[: num_own + 1]
+        if not num_own and self._count:
+            self._require_some_eos()
+        # With no EOS to add, a cut changes no token. So a unit in which nothing starts is a document by itself.
+        if start == 0 or not (num_own or self._vocabulary.adds_eos):
+            edges = np.append(start, edges)
+        elif not num_own:
+            return _Documents(ids[:0], np.array([start]))
+        end = self._end_of_last(unit, edges[-1] if edges[-1] >= stop else None)
+        edges = np.append(edges[edges < stop], end)
+        if end > first + len(ids):
+            ids = np.concatenate([ids, self._between(first + len(ids), end)])
+        return _Documents(ids[edges[0] - first : end - first], edges)
+
+    def _end_of_last(self, unit: int, found: int | None) -> int:
+        """Of a unit's last document. `found` is the next start, if that has been seen."""
+        stop = self._start_of(unit + 1)
+        if self._vocabulary.adds_eos:
+            return self._next_start(stop, self._count) if found is None else int(found)
+        next_stop = self._start_of(unit + 2)
+        end = self._next_start(stop, next_stop) if found is None else int(found)
+        return end if end < next_stop else stop
+
+    def _next_start(self, token: int, limit: int) -> int:
+        """From `token` on; `limit` if there is none before it."""
+        at, size = max(0, token - 1), 8 * _OVERHANG_TOKENS
+        while at + 1 < limit:
+            if (at - token) * self.layout.dtype.itemsize > records.MAX_DOCUMENT_BYTES:
+                raise self._too_large(token)
+            starts = self._starts_in(self._between(at, min(limit, at + size + 1)), at)
+            if len(starts):
+                return int(starts[0])
+            at += size
+            size = min(2 * size, _UNIT_BYTES)
+        return limit
+
+    def _require_some_eos(self) -> None:
+        """A file that was made with another EOS would be one endless document."""
+
+        def has_some() -> bool:
+            limit = min(self._count, _PROBED_TOKENS)
+            return self._next_start(1, limit) < limit or self._between(limit - 1, limit)[0] == eos
+
+        eos = self._vocabulary.eos
+        if self._vocabulary.adds_eos and not self._reader.remember((self._file, "has an EOS"), has_some):
+            raise DataError(
+                f"{self._file.name} has no index, and no EOS ({eos}) among its first tokens. Set `eos` to the id "
+                "that ends its documents, or to false if it has none. Check the tokenizer and `dtype` too."
+            )
+
+
+def _indexed_by(file: File) -> File:
+    """The `.bin` of a Megatron `.idx`; any other file as it is."""
+    if not file.base_name.lower().endswith(".idx"):
+        return file
+    data = beside(file, ".bin", instead_of=".idx")
+    if data is None:
+        raise DataError(f"{file.name} has no .bin beside it. Restore that, or leave this out.")
+    return data
