@@ -22,10 +22,12 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import zstandard
 from measure import read_texts
 
 from streampack.cli.bench import stage_shares
+from streampack.tokenize import load_tokenizer
 
 TOOLS = Path(__file__).resolve().parent
 GPT2, BERT = "openai-community/gpt2", "google-bert/bert-base-uncased"
@@ -104,11 +106,30 @@ class Benchmark:
 
     def main(self):
         """Ours, the engine and the peers take turns, so that the machine's drift falls on all alike."""
-        steps = self.engine(self.shards, GPT2)["tokens"] // (2048 * 8)
+        job = {**MAIN, "source": self.shards, "tokenizer": self.arguments.tokenizer}
+        steps = self.engine(self.shards, job["tokenizer"])["tokens"] // (2048 * 8)
         runs = {
-            "streampack": lambda: rate(measure("stream", source=self.shards, steps=steps, **MAIN)),
-            "bare engine": lambda: rate(measure("engine", source=self.shards, **MAIN)),
+            "streampack": lambda: rate(measure("stream", steps=steps, **job)),
+            "bare engine": lambda: rate(measure("engine", **job)),
         }
+        self.in_turns(runs)
+        alone = measure("stream", steps=steps, threads=0, **job)
+        print("  share of time:", stage_shares(alone, alone["seconds"]))
+
+    def ids(self):
+        """A flat token file that holds the corpus five times over."""
+        encoded = load_tokenizer(GPT2).encode(read_texts(self.corpus))
+        ids = np.tile(np.insert(encoded.ids, encoded.offsets[1:], 50256).astype(np.uint16), 5)
+        ids.tofile(path := self.folder / "ids.bin")
+        job = {**MAIN, "source": path, "dtype": "uint16", "steps": len(ids) // (2048 * 8)}
+        self.in_turns(
+            {
+                "streampack": lambda: rate(measure("stream", objective={"kind": "causal", "isolate": False}, **job)),
+                "streampack, isolating": lambda: rate(measure("stream", **job)),
+            }
+        )
+
+    def in_turns(self, runs):
         runs |= {
             peer: lambda peer=peer: float(output_of(shlex.split(peer)).split()[-1]) for peer in self.arguments.peer
         }
@@ -117,10 +138,6 @@ class Benchmark:
             rates, ratios = [r[name] for r in rounds], [r["streampack"] / r[name] for r in rounds]
             spread = f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
             print(f"  {median(rates):6.1f} M tokens/s, streampack at {spread}: {name}")
-        alone = measure("stream", source=self.shards, steps=steps, threads=0, **MAIN)
-        print("  share of time:", stage_shares(alone, alone["seconds"]))
-        self.cell("one pass")
-        self.cell("ten passes", passes=10)
 
     def corpora(self):
         texts = read_texts(self.corpus)
@@ -294,14 +311,13 @@ class Benchmark:
         print(" ", measure("soak", 2, source=self.shards, num_tokens=5 * 10**9, **MAIN))
 
 
-GROUPS = (
-    "main corpora formats packings objectives tokenizers shapes paths mixes remote commands waste resume soak".split()
-)
+GROUPS = "main ids corpora formats packings objectives tokenizers shapes paths mixes remote commands waste resume soak".split()
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpora", nargs="+", help="the first serves all groups, and the others `corpora` and `waste`")
     parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "all"], default=["main"])
+    parser.add_argument("--tokenizer", default=GPT2, help="for the main job")
     parser.add_argument("--peer", action="append", default=[], metavar="COMMAND")
     parser.add_argument("--repeats", type=int, default=3, help="the median is shown")
     arguments = parser.parse_args()

@@ -36,7 +36,7 @@ class Tokens:
 
     @staticmethod
     def join(sequences: Sequence[np.ndarray]) -> "Tokens":
-        ids = np.concatenate([np.empty(0, np.uint32), *sequences], dtype=np.uint32, casting="unsafe")
+        ids = np.concatenate(sequences or [np.empty(0)]).astype(np.uint32, copy=False)
         return Tokens(ids, offsets_of(lengths_of(sequences)))
 
     @property

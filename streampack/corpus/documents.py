@@ -12,7 +12,6 @@ import numpy as np
 from streampack.config import Reading
 from streampack.core import records
 from streampack.core.records import BadRecord, Record, Texts, TokenArrays
-from streampack.core.tokenized import has_marks
 from streampack.core.tokens import lengths_of
 from streampack.corpus.units import Units
 from streampack.corpus.where import Condition
@@ -58,6 +57,7 @@ class Documents:
     fields: tuple[str, ...] | None  # those that `to_document` looks at; None for all
     is_text: bool  # whether `to_document` gives a record's text as it is
     to_document: Callable[[Record, str], bytes]  # from a record and its text field
+    to_documents: Callable[[list[Any], str], list[bytes] | None] | None = None  # from a chunk of plain records
     vocabulary: Vocabulary | None = None
     _num_logged: int = 0
 
@@ -112,18 +112,16 @@ class Documents:
             yield DocumentChunk(documents, sizes, origins, counts)
 
     def _texts(self, chunk: Chunk, input_: Format) -> list[bytes] | None:
-        """The quick way, for a chunk in which every record simply has its text."""
+        """The quick way, for a chunk in which no record needs a closer look."""
         if isinstance(chunk, Texts | TokenArrays):
             return chunk
-        field = self._wanted.text_field
-        if field is None or input_.text_field != "text":
+        reading = self.reading
+        if reading.where or reading.transform or input_.text_field != "text" or self.to_documents is None:
             return None
-        found: list[Any] = chunk
         try:
-            texts = [record[field].encode() for record in found if "input_ids" not in record or not has_marks(record)]
-        except (KeyError, TypeError, AttributeError, UnicodeError):
+            return self.to_documents(chunk, reading.text_field)
+        except (KeyError, TypeError, AttributeError, UnicodeError, BadRecord):
             return None
-        return texts if len(texts) == len(chunk) else None
 
     def _one_by_one(
         self, items: list[Any], input_: Format, origins: np.ndarray, counts: Counter[str], reader: Reader

@@ -18,9 +18,8 @@ from streampack.schedule.stream import Stream
 EMPTY = -1  # the source of an empty row
 # Rows become batches this many tokens at a time: enough to share the cost of each array operation,
 # and few enough to stay in the CPU's cache.
-_DELIVERED_TOKENS = 1 << 16
-_NARROWING = 8  # batches that are narrowed have about this many times fewer tokens than their rows have room for
-_WIDE_ROW = 1024
+_DELIVERED_TOKENS = 1 << 17
+_NARROWING = 4  # batches that are narrowed have about this many times fewer tokens than their rows have room for
 
 
 @dataclass(slots=True)
@@ -68,26 +67,17 @@ def deliveries(stream: Stream, produced: Iterator[list[LaneRows]], turn: Turn | 
         rows, sources = _in_slot_order(arrived, len(steps), spec)
         for first in range(0, len(steps), size):
             own = slice(first, first + size)
-            joined = np.concatenate(rows[own]).reshape(-1, spec.width) if isinstance(rows, list) else rows[own]
-            yield Delivery(stream, plan, joined, sources[own], steps[own], slots[own], starts_before, starts)
+            yield Delivery(stream, plan, rows[own], sources[own], steps[own], slots[own], starts_before, starts)
         starts_before = starts_before | {cell: read[-1] for cell, read in starts.items()}
 
 
-def _in_slot_order(
-    arrived: list[LaneRows], num_rows: int, spec: RowSpec
-) -> tuple[np.ndarray | list[np.ndarray], np.ndarray]:
-    """The rows and their sources. Wide rows stay where they are, to be copied only when they are needed."""
+def _in_slot_order(arrived: list[LaneRows], num_rows: int, spec: RowSpec) -> tuple[np.ndarray, np.ndarray]:
+    """The rows and their sources."""
     placed = [some for found in arrived for some in found.placed]
     empty = spec.padding_segment(spec.width, placed[0].rows.dtype if placed else np.uint32)
     sources = np.full(num_rows, EMPTY)
     for some in placed:
         sources[some.indices] = some.source
-    if spec.width >= _WIDE_ROW:
-        views = [empty] * num_rows
-        for some in placed:
-            for index, row in zip(some.indices.tolist(), some.rows, strict=True):
-                views[index] = row
-        return views, sources
     joined = np.empty((num_rows, spec.width), empty.dtype)
     joined[sources == EMPTY] = empty
     for some in placed:

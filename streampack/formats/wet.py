@@ -27,6 +27,7 @@ class Wet(SequentialFormat):
         return chunked(self._records(stream))
 
     def _records(self, stream: IO[bytes]) -> Iterator[tuple[Record | BadRecord | None, int]]:
+        """Each with its size in bytes. None keeps the place of one that is not a page."""
         while line := stream.readline(_MOST_HEADER_BYTES):
             if not line.strip():
                 continue
@@ -50,6 +51,6 @@ class Wet(SequentialFormat):
 def _record(headers: dict[bytes, bytes], body: bytes) -> Record | BadRecord:
     fields = {field: headers[name].decode(errors="replace") for name, field in _FIELDS.items() if name in headers}
     try:
-        return {**fields, "text": records.decoded(body, "utf-8")}
-    except BadRecord as error:
-        return error
+        return {**fields, "text": body.decode()}
+    except UnicodeError as error:
+        return BadRecord(f"{error}; a WET file must be UTF-8")

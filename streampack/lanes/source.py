@@ -44,7 +44,15 @@ class Source:
         units = Units(inputs, interval, in_order, reader)
         to_document = partial(objective.document, tokenizer=tokenizer)
         fields = objective.fields(config.text_field)
-        documents = Documents(units, config, fields, objective.reads_text_only, to_document, _vocabulary(recipe))
+        documents = Documents(
+            units,
+            config,
+            fields,
+            objective.reads_text_only,
+            to_document,
+            objective.plain_documents,
+            _vocabulary(recipe),
+        )
         fingerprint = reading_fingerprint(units, config) | closer_look(documents, checksum_bytes, reader)
         return cls(name, config, recipe, documents, fingerprint)
 

@@ -75,6 +75,13 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
             return tokenized.as_ids(record, text_field, tokenizer.size)
         return records.as_utf8(value, text_field)
 
+    def plain_documents(self, chunk: list[Any], text_field: str) -> list[bytes] | None:
+        """What `document` would give for each record, the quick way; None or any error if one needs more care."""
+        if not self.reads_text_only:
+            return None
+        is_plain = all("input_ids" not in record or not tokenized.has_marks(record) for record in chunk)
+        return [record[text_field].encode() for record in chunk] if is_plain else None
+
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
         kinds = set(map(type, documents))
         if kinds == {np.ndarray}:
@@ -136,9 +143,14 @@ def narrowed(rows: np.ndarray, batch_size: int, spec: RowSpec) -> tuple[np.ndarr
 
 
 def split(arrays: Arrays, widths: list[int], batch_size: int) -> Iterator[Arrays]:
-    for number, width in enumerate(widths):
-        own = np.s_[number * batch_size : (number + 1) * batch_size, :width]
-        yield {name: np.ascontiguousarray(array[own]) for name, array in arrays.items()}
+    if any(not array.flags.c_contiguous or array.shape[1] != min(widths) for array in arrays.values()):
+        for number, width in enumerate(widths):
+            own = np.s_[number * batch_size : (number + 1) * batch_size, :width]
+            yield {name: np.ascontiguousarray(array[own]) for name, array in arrays.items()}
+        return
+    by_batch = [array.reshape(len(widths), batch_size, -1) for array in arrays.values()]
+    for views in zip(*by_batch, strict=True):
+        yield dict(zip(arrays, views, strict=True))
 
 
 def attention_mask(rows: np.ndarray) -> np.ndarray:

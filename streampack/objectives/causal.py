@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from streampack.core.tokens import CONTEXT, PADDING, SPECIAL, are_long, ranges
+from streampack.core.tokens import CONTEXT, ID_MASK, PADDING, SEGMENT, SPECIAL, are_long, distinct, ranges
 from streampack.objectives import base
 from streampack.objectives.base import Arrays, Objective, RowKeys
 from streampack.packing import Packing, RowSpec
@@ -36,33 +36,40 @@ class Causal(Objective, tag="causal", frozen=True):
         self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys
     ) -> Iterator[Arrays]:
         rows, widths = base.narrowed(rows, batch_size, spec)
-        ids, starts = base.ids_of(rows), base.segment_starts(rows)
+        # Most tokens have no flag, so all further work is on those that do.
+        ids = rows.astype(np.int64, order="C")
+        flat = ids.reshape(-1)
+        flagged = (rows > ID_MASK).reshape(-1).nonzero()[0]
+        flags = flat[flagged]
+        flat[flagged] = flags & ID_MASK
+        starts = flagged[flags >= SEGMENT]
+        unscored = flagged[flags & (PADDING | CONTEXT | (0 if self.loss_on_special else SPECIAL)) != 0]
+
         labels = ids.copy()
+        labels[:, 0] = self.ignore_index
+        labels.reshape(-1)[unscored] = self.ignore_index
         if self.isolate:
-            labels.ravel()[starts] = self.ignore_index
-        else:
-            labels[:, 0] = self.ignore_index
-        unscored = PADDING | CONTEXT | (0 if self.loss_on_special else SPECIAL)
-        if has_unscored := np.bitwise_or.reduce(rows, axis=None) & unscored:
-            np.putmask(labels, rows & unscored != 0, self.ignore_index)
+            labels.reshape(-1)[starts] = self.ignore_index
 
         arrays = {"input_ids": ids, "labels": labels}
         if self.shift:
             rows = rows[:, :-1]
-            arrays, starts = {"inputs": ids[:, :-1], "targets": labels[:, 1:]}, base.segment_starts(rows)
+            arrays = {"inputs": ids[:, :-1], "targets": labels[:, 1:]}
+            starts = base.segment_starts(rows)
         if self.token_type_ids:
             arrays["token_type_ids"] = base.segment_numbers(rows)
-        edges = np.concatenate([starts, [rows.size]])
-        lengths = edges[1:] - starts
+        boundaries = None
         if spec.pad_to:
             arrays["attention_mask"] = base.attention_mask(rows)
         elif self.isolate:
-            arrays["position_ids"] = positions(lengths).reshape(rows.shape)
-        boundaries = variable_length_keys(edges, batch_size * rows.shape[1])
+            edges = distinct(starts, np.arange(0, rows.size + 1, rows.shape[1]))
+            arrays["position_ids"] = positions(edges[1:] - edges[:-1]).reshape(rows.shape)
+            boundaries = variable_length_keys(edges, batch_size * rows.shape[1])
 
-        may_be_empty = not self.shift and (has_unscored or len(starts) >= batch_size * rows.shape[1])
+        most_ignored = len(unscored) + len(starts) + batch_size
+        may_be_empty = not self.shift and most_ignored >= batch_size * min(widths)
         for batch in base.split(arrays, widths, batch_size):
-            if "position_ids" in batch:
+            if boundaries:
                 # With a cache, transformers does not look for packed rows.
                 batch.update(next(boundaries), use_cache=False)
             if may_be_empty and all((row == self.ignore_index).all() for row in batch["labels"]):

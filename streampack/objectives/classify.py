@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from numbers import Real
+from operator import add
 from typing import Any, ClassVar
 
 import numpy as np
@@ -61,6 +62,15 @@ class Classify(Objective, tag="classify", frozen=True):
         label = self._label(records.require(record, self.label_field, "label_field"))
         return _HEAD.pack(label, len(first)) + first + second if first or second else b""
 
+    def plain_documents(self, chunk: list[Any], text_field: str) -> list[bytes] | None:
+        labels = [record[self.label_field] for record in chunk]
+        if self.pair_field or len(set(map(type, labels))) != 1:  # 1, 1.0 and True would be one key
+            return None
+        packed = {label: self._label(label) for label in set(labels)}
+        texts = [record[text_field].encode() for record in chunk]
+        heads = map(_HEAD.pack, map(packed.__getitem__, labels), map(len, texts))
+        return list(map(add, heads, texts)) if all(texts) else None
+
     def _label(self, value: Any) -> bytes:
         if self.labels:
             names = [str(name).lower() for name in self.labels]  # a table's cells are all text
@@ -85,13 +95,14 @@ class Classify(Objective, tag="classify", frozen=True):
         return np.full(max(1, len(tokenizer.template.between)), spec.eos | SPECIAL, np.uint32)
 
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
-        heads = [_HEAD.unpack_from(document) for document in documents]
-        cuts = [_HEAD.size + length for _, length in heads]
-        tokens = tokenizer.encode([d[_HEAD.size : cut] for d, cut in zip(documents, cuts, strict=True)])
+        heads = np.frombuffer(b"".join([document[: _HEAD.size] for document in documents]), "<u4").reshape(-1, 2)
+        cuts = (heads[:, 1] + _HEAD.size).tolist()
+        first = _HEAD.size
+        tokens = tokenizer.encode([document[first:cut] for document, cut in zip(documents, cuts, strict=True)])
         if self.pair_field:
-            seconds = tokenizer.encode([d[cut:] for d, cut in zip(documents, cuts, strict=True)])
+            seconds = tokenizer.encode([document[cut:] for document, cut in zip(documents, cuts, strict=True)])
             tokens = self._pairs(tokens, Tokens(seconds.ids | SECOND, seconds.offsets), tokenizer, spec, counts)
-        tokens.labels = np.frombuffer(b"".join(label for label, _ in heads), np.uint32)
+        tokens.labels = heads[:, 0].copy()
         return tokens
 
     def _pairs(

@@ -54,6 +54,7 @@ class Accelerator:
 
     def __init__(self, kind: type[FastEngine], prepared: Prepared) -> None:
         self.name = f"{kind.library} {metadata.version(kind.library)}{kind.note}"
+        self.has_disputes = bool(prepared.disputed)
         self._kind = kind
         self._prepared = prepared
         self._disputed = CodePoints(prepared.disputed)

@@ -33,7 +33,7 @@ class _Encoder:
         except Exception as error:  # tokenizers raises a bare Exception
             raise ConfigError(f"tokenizer: {Reference.name} cannot run it: {error}") from None
         self.accelerator = self._accelerator(spec)
-        if self.accelerator:
+        if self.accelerator and not self.accelerator.has_disputes:
             del self.reference  # it is large, and is made again if a document needs it
 
     def _accelerator(self, spec: dict[str, Any]) -> Accelerator | None:
