@@ -1,7 +1,9 @@
 """The check that every format, packing and objective of streampack goes through. Put yours through it too."""
 
 import json
+import logging
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any, NamedTuple, Unpack
 
@@ -22,6 +24,22 @@ class Row(NamedTuple):
     labels: Any
 
 
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """On topologies that only the check uses, it would read as a fault."""
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return record.module != "advice"
+
+    log = logging.getLogger("streampack")
+    log.addFilter(is_kept)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_kept)
+
+
+@_without_advice()
 def check_promises(source: Any, **settings: Unpack[Settings]) -> list[Row]:
     """Raise AssertionError unless there is one stream on any topology, with exact resume on the same and another.
 

@@ -13,7 +13,7 @@ from streampack.config import Config, Phase, SourceConfig
 from streampack.objectives import AnyObjective
 from streampack.packing import AnyPacking
 
-TEMPLATE = "{% for m in messages %}<bos>{{ m.content }}<eos>{% endfor %}"
+TEMPLATE = "{{ note }}{% for m in messages %}<bos>{{ m.content }}<eos>{% endfor %}"
 CHAT, CLASSIFY = {"kind": "chat", "template": TEMPLATE}, {"kind": "classify"}
 RECORDS = [
     {"text": text, "other": text[::-1], "label": n % 2, "prompt": "a", "completion": text, "id": n}
@@ -57,6 +57,7 @@ FIXED = {
     "sentences.across_documents": option("packing", {"kind": "sentences"}, across_documents=False),
     "window.stride": option("packing", {"kind": "window", "stride": 8}, stride=9),
     "mlm.isolate": option("objective", {"kind": "mlm"}, isolate=True),
+    "chat.chat_template_kwargs": option("objective", CHAT, chat_template_kwargs={"note": ""}),
     "classify.label_field": option("objective", CLASSIFY, label_field="id"),
     "classify.pair_field": option("objective", CLASSIFY, pair_field="other"),
     "classify.labels": option("objective", {**CLASSIFY, "labels": [0, 1]}, labels=[1, 0]),

@@ -161,7 +161,10 @@ def test_large_files_resume_from_their_middle(saved, large_texts, extension):
 
 
 def test_one_gzip_file_on_eight_ranks(saved, caplog):
-    check_promises(saved("a.jsonl.gz", gzip.compress(jsonl())), global_batch_size=8, seq_len=200)
+    path = saved("a.jsonl.gz", gzip.compress(jsonl()))
+    check_promises(path, global_batch_size=8, seq_len=200)
+    assert not caplog.text
+    dataset(path, rank=0, world_size=8)
     assert "streampack shard" in caplog.text
 
 

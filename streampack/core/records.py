@@ -12,7 +12,8 @@ from streampack.errors import DataError
 MAX_DOCUMENT_BYTES = 256 << 20
 MISSING: Any = object()
 # A record with one of these has something to train on, even without a text.
-OTHER_CONTENT = ("messages", "conversations", "completion", "input_ids")
+OTHER_CONTENT = ("messages", "conversations", "completion", "instruction", "input_ids")
+CHAT_FIELDS = frozenset(("messages", "conversations", "completion", "instruction"))
 # The counts of records that were read and gave no document.
 PASSED_OVER = ("filtered_records", "empty_records", "bad_records")
 
@@ -73,7 +74,10 @@ def require(record: Record, field: str, setting: str) -> Any:
 
 
 def no_such_field(field: str, setting: str, fields: list[str]) -> str:
-    return f"there is no field `{field}`, only {fields[:40]}; set `{setting}` to one of them"
+    remedy = f"set `{setting}` to one of them"
+    if setting == "text_field" and not CHAT_FIELDS.isdisjoint(str(name).lower() for name in fields):
+        remedy = f'these look like conversations, so set objective="chat", or else {remedy}'
+    return f"there is no field `{field}`, only {fields[:40]}; {remedy}"
 
 
 def as_utf8(value: Any, field: str) -> bytes:

@@ -29,6 +29,7 @@ class Counts(TypedDict):
     truncated_tokens: int
     dropped_documents: int
     dropped_tokens: int
+    dropped_reasoning: int  # earlier turns whose reasoning the chat template left out
 
 
 class SourceStats(Counts):

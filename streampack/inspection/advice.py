@@ -12,7 +12,6 @@ _POOR_SHUFFLE_BUFFERS = 8  # a unit that fills this many buffers is read largely
 _MANY_UNITS = 64  # which shuffle well enough, however large each is
 _SLIGHT_SHARING = 1.001
 _COSTLY_SHARING = 1.5
-_TINY_BYTES = 64 << 10  # nothing would make such a corpus run better
 
 
 def log_summary(stream: Stream) -> None:
@@ -22,8 +21,7 @@ def log_summary(stream: Stream) -> None:
     log.log(level, "tokenizing with %s%s", tokenizer.engine, f"; {tokenizer.hint}" if tokenizer.hint else "")
     steps = f"{stream.schedule.end_step:,}"
     log.info("rank %d of %d; %s steps; lanes %s", topology.rank, topology.world_size, steps, grids)
-    is_tiny = sum(source.units.text_bytes for source in stream.setup.sources) < _TINY_BYTES
-    if topology.rank == 0 and not is_tiny and (advice := _on_lanes(stream, _SLIGHT_SHARING)):
+    if topology.rank == 0 and (advice := _on_lanes(stream, _SLIGHT_SHARING)):
         log.warning("%s", advice)
 
 

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from streampack.core import records, tokenized
-from streampack.core.records import MISSING, Record
+from streampack.core.records import MISSING, BadRecord, Record
 from streampack.core.tokenized import Ids
 from streampack.core.tokens import ID_MASK, PADDING, SEGMENT, Tokens, divide_up, lengths_of
 from streampack.packing import Packing, RowSpec
@@ -72,6 +72,8 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
                 return marked
         value = records.require(record, text_field, "text_field")
         if isinstance(value, list | tuple) or np.ndim(value):
+            if len(value) and isinstance(value[0], dict):
+                raise BadRecord(f'`{text_field}` looks like a conversation: set objective="chat"')
             return tokenized.as_ids(record, text_field, tokenizer.size)
         return records.as_utf8(value, text_field)
 

@@ -57,6 +57,8 @@ class Tokenizer(ABC):
     template: Template
     version: str | None = None  # changes with anything that could change an id; None if that cannot be told
     chat_template: str | None = None
+    tool_template: str | None = None  # if conversations with tools have their own
+    added: Sequence[str] = ()  # the added tokens that are not control tokens, which any text may produce
     stripping: Mapping[int, tuple[bool, bool]] = {}  # which control tokens swallow white space, left and right
     first_position = 0  # RoBERTa's position ids start after its PAD id
     local_attention = 0  # the window of ModernBERT's local layers

@@ -13,7 +13,7 @@ from streampack.errors import ConfigError
 from streampack.tokenize.accelerator import Accelerator, replaced
 from streampack.tokenize.base import PROBES, Tokenizer, sentencepiece_bytes
 from streampack.tokenize.bpe import Gigatoken
-from streampack.tokenize.engines import BYTE_OF_CHARACTER, FastEngine, Reference, load
+from streampack.tokenize.engines import BYTE_OF_CHARACTER, FastEngine, Reference, load, ordinary_added_tokens
 from streampack.tokenize.fallback_bpe import FallbackBpe
 from streampack.tokenize.spec import Spec
 from streampack.tokenize.unigram import WordCache
@@ -68,7 +68,9 @@ class PretrainedTokenizer(Tokenizer):
         self.stripping = {t["id"]: (t["lstrip"], t["rstrip"]) for t in spec.private["added_tokens"] if t["special"]}
         self.first_position = spec.first_position
         self.local_attention = spec.settings.get("local_attention", 0)
-        self.chat_template = _default_chat_template(spec.settings.get("chat_template"))
+        templates = _chat_templates(spec.settings.get("chat_template"))
+        self.chat_template, self.tool_template = templates.get("default"), templates.get("tool_use")
+        self.added = [token["content"] for token in ordinary_added_tokens(spec.private)]
         self._original_json = msgspec.json.encode({**spec.original, "truncation": None, "padding": None})
         self._encoder = encoder = _Encoder(spec.private)
         self.accelerator, self.hint = encoder.accelerator, encoder.hint
@@ -130,7 +132,7 @@ class PretrainedTokenizer(Tokenizer):
         return {name: value for name, value in vars(self).items() if name != "_original"}
 
 
-def _default_chat_template(given: Any) -> str | None:
+def _chat_templates(given: Any) -> dict[str, str]:
     if isinstance(given, list):
         given = {entry["name"]: entry["template"] for entry in given}
-    return given.get("default") if isinstance(given, dict) else given
+    return given if isinstance(given, dict) else {"default": given}

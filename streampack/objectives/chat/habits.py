@@ -1,0 +1,118 @@
+"""How a template writes, found by giving it small conversations."""
+
+import json
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from os.path import commonprefix
+from typing import Any
+
+from streampack.errors import ConfigError
+from streampack.objectives.chat.messages import Message
+from streampack.objectives.chat.template import Refused, Template
+from streampack.tokenize import Tokenizer
+
+_QUESTION, _ANSWER, _NEXT, _VALUE, _TOOL = (f"probe{word}" for word in ("Question", "Answer", "Next", "Value", "Tool"))
+_CALL_ID = "abcdef123"  # Mistral demands nine letters or digits
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "a"}}, "required": ["key"]}
+_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "a", "parameters": _PARAMETERS}}]
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+
+def as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
+
+
+class Habits:
+    def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
+        self._template = template
+        self.control = any_of(tokenizer.controls)
+        self._rendered: list[str] = []
+        self.needs_parts = False
+        self.needs_parts = _QUESTION not in self._render([self._user(_QUESTION)])
+        several = self._render([{"role": "user", "content": as_parts(_QUESTION) + as_parts(_NEXT)}])
+        self.takes_parts = _NEXT in several and not re.search(r"""['"]type['"]""", several)
+        self.writes_tools = _TOOL in self._render([self._user(_QUESTION)], tools=_TOOLS)
+
+        self.prompt = ""  # the generation prompt, after a question
+        self.header = ""  # what stands for a generation prompt where there is none
+        self.stops: set[str] = set()  # the tokens that end an assistant's turn
+        self.last_stop = self.last_call_stop = ""  # those that are written only by the message after it
+        self._probe_answers()
+        self.takes_argument_text = False
+        self._probe_calls()
+        self.stop = any_of(self.stops)
+        # Added tokens that it writes, but that are not marked special.
+        written = "".join([template.source, *self._rendered])
+        tags = (text for text in tokenizer.added if len(text) > 2 and re.search(r"[<\[|｜]", text))
+        self.tags = [text for text in tags if text in written]
+
+    def _user(self, text: str) -> Message:
+        return {"role": "user", "content": as_parts(text) if self.needs_parts else text}
+
+    def _render(self, messages: list[Message], prompts: bool = False, **variables: Any) -> str:
+        """Empty if it is refused."""
+        with suppress(Refused):
+            self._rendered.append(self._template.render(messages, variables, prompts))
+            return self._rendered[-1]
+        return ""
+
+    def _probe_answers(self) -> None:
+        question = self._user(_QUESTION)
+        answered = [question, {**self._user(_ANSWER), "role": "assistant"}]
+        try:
+            alone = self._template.render(answered, {})
+        except Refused as error:
+            raise ConfigError(str(error)) from None
+        unprompted, prompted = (self._render([question], prompts) for prompts in (False, True))
+        prompt = prompted[len(commonprefix([unprompted, prompted])) :]
+        if not prompt and alone.startswith(prompted):
+            header = alone[len(prompted) :].partition(_ANSWER)[0]
+            self.header = header if header.strip() else ""
+        self.prompt = prompt + self.header
+        between = alone.partition(_QUESTION)[2].partition(_ANSWER)[0]
+        after_last = alone.partition(_ANSWER)[2]
+        after_earlier = self._render([*answered, self._user(_NEXT)]).partition(_ANSWER)[2].partition(_NEXT)[0]
+        if closing := self._closing(after_last, after_earlier, between):
+            self.stops = {closing[-1]}
+            return
+        last, earlier = self.control.findall(after_last)[:1], self.control.findall(after_earlier)[:1]
+        self.stops = {*last, *earlier}
+        if earlier and not last:
+            self.last_stop = self.last_call_stop = earlier[0]
+
+    def _closing(self, after_last: str, after_earlier: str, between: str = "") -> list[str]:
+        """The control tokens that follow a turn whether or not another does."""
+        if between.strip():  # some always end with the start of a further answer
+            shared = len(commonprefix([after_last[::-1], between[::-1]]))
+            if len(self.control.findall(after_last[len(after_last) - shared :])) > 2:
+                return self.control.findall(after_last)[:1]
+        return self.control.findall(commonprefix([after_last, after_earlier]))
+
+    def _probe_calls(self) -> None:
+        def render(arguments: Any, *more: Message) -> str:
+            call = {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL, "arguments": arguments}}
+            calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+            return self._render([self._user(_QUESTION), calling, *more], tools=_TOOLS)
+
+        arguments: Any = {"key": _VALUE}
+        as_text = json.dumps(arguments, separators=(",", ":  "))
+        self.takes_argument_text = as_text in render(as_text)
+        if _VALUE not in render(arguments):
+            arguments = as_text
+        result = {"role": "tool", "name": _TOOL, "tool_call_id": _CALL_ID, "content": _NEXT}
+        after_last = render(arguments).partition(_VALUE)[2]
+        after_earlier = render(arguments, result).partition(_VALUE)[2].partition(_NEXT)[0]
+        closing = self._closing(after_last, after_earlier or after_last)
+        if not after_last or self.stops.intersection(closing):
+            return
+        following = self.control.findall(after_earlier)[len(closing) :]
+        if self.last_stop and following:
+            self.last_call_stop = following[0]
+            self.stops.add(following[0])
+        elif closing:
+            self.stops.add(closing[-1])

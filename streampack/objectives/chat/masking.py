@@ -1,0 +1,193 @@
+"""Find each assistant's turn in a rendered conversation, with no help from the template.
+
+The template may do as it likes with what the assistant said, so the *other* messages are marked. A turn's
+loss starts where the text after the message before it stops matching the generation prompt. It ends with the
+last stop token before the next message.
+"""
+
+import re
+from dataclasses import dataclass
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from streampack.core.records import BadRecord
+from streampack.objectives.chat.habits import Habits
+from streampack.objectives.chat.messages import Message, has_parts, strings_in
+from streampack.objectives.chat.template import Template
+
+_UNFINISHED = re.compile(r"[^\s>\]]+\Z")
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+
+
+@dataclass
+class Masked:
+    """A conversation's text, and where its messages are, by their numbers."""
+
+    text: str
+    turns: dict[int, Span]  # what the model generates for each of the assistant's
+    typed: dict[int, Span]  # the content of the others
+
+
+def mask(template: Template, habits: Habits, messages: list[Message], variables: dict[str, Any], mark: str) -> Masked:
+    """`mark` is a character that the conversation does not hold."""
+    text = template.render(messages, variables)
+    marked = [_marked(messages, number, mark) for number in range(len(messages))]
+    unmarked, places = _without_marks(template.render(marked, variables), mark)
+    if unmarked != text:
+        raise BadRecord("the chat template rewrites a message, or depends on its content, so it cannot be masked")
+    typed = {}
+    for number, message in enumerate(messages):
+        if message["role"] == "assistant" or marked[number] is message:
+            continue
+        if 2 * number not in places or 2 * number + 1 not in places:
+            raise BadRecord(f"the chat template leaves out message {number + 1}, whose role is `{message['role']}`")
+        typed[number] = Span(places[2 * number], places[2 * number + 1])
+
+    starts = _Starts(template, habits, marked, variables, mark, text, places)
+    turns = {}
+    for number, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        start = starts.of(number)
+        is_continued = number + 1 < len(messages) and messages[number + 1]["role"] == "assistant"
+        limit = starts.of(number + 1) if is_continued else _next_typed(typed, number, start, len(text))
+        stops = list(habits.stop.finditer(text, start, limit))
+        if stops:
+            stop = stops[-1].end()
+        elif is_continued:  # the template joins the two, or only starts the next
+            control = habits.control.search(text, places[2 * number + 1], limit)
+            stop = control.start() if control else limit
+        elif limit == len(text) and habits.last_stop:
+            text += habits.last_call_stop if "tool_calls" in message else habits.last_stop
+            stop = len(text)
+        else:
+            raise BadRecord("the chat template leaves out an assistant's turn, or does not end it with a special token")
+        turns[number] = Span(start, stop)
+    return Masked(text, turns, typed)
+
+
+def _next_typed(typed: dict[int, Span], number: int, start: int, end: int) -> int:
+    following = (typed.get(later) for later in range(number + 1, max(typed, default=0) + 1))
+    return next((span.start for span in following if span and span.start >= start), end)
+
+
+class _Starts:
+    """Where each of the assistant's turns starts."""
+
+    def __init__(
+        self,
+        template: Template,
+        habits: Habits,
+        marked: list[Message],
+        variables: dict[str, Any],
+        mark: str,
+        text: str,
+        places: dict[int, int],
+    ) -> None:
+        self._template = template
+        self._habits = habits
+        self._marked = marked
+        self._variables = variables
+        self._mark = mark
+        self._text = text
+        self._places = places
+        # By the role before: the generation prompt, and as much of it as that turn had. One render for
+        # each turn would make a long conversation quadratic.
+        self._known: dict[str, tuple[str, str]] = {}
+
+    def of(self, number: int) -> int:
+        before = self._marked[number - 1] if number else {"role": ""}
+        anchor = self._places.get(2 * number - 1)
+        if anchor is None and before["role"] not in ("", "system"):
+            raise BadRecord(f"message {number} is empty, so the start of the turn after it cannot be told")
+        prompt, matched = self._known.get(before["role"], ("", None))
+        if anchor is None or matched is None or not self._text.startswith(matched, anchor):
+            anchor, prompt = self._prompt(number)
+            matched = self._matched(prompt, anchor)
+            # The message before may end otherwise when it is the last, as with an EOS. Then look for the header.
+            header = self._habits.prompt.partition("\n")[0]
+            if header not in matched and header in prompt and (found := self._find(header, anchor, number)) >= 0:
+                prompt = prompt[prompt.rindex(header) :]
+                return found + len(self._matched(prompt, found))
+            self._known[before["role"]] = prompt, matched
+        return anchor + len(self._matched(prompt, anchor))
+
+    def _find(self, header: str, anchor: int, number: int) -> int:
+        later = (place for code, place in self._places.items() if code >= 2 * number and place >= anchor)
+        return self._text.find(header, anchor, min(later, default=len(self._text)))
+
+    def _prompt(self, number: int) -> tuple[int, str]:
+        """The last mark before this turn, and all that a model would be given after it."""
+        if not number:
+            if not self._habits.prompt:
+                raise BadRecord("it starts with the assistant, and the chat template has no generation prompt")
+            return 0, self._habits.prompt
+        rendered = self._template.render(self._marked[:number], self._variables, prompts=True)
+        prompt, places = _without_marks(rendered, self._mark)
+        code = 2 * number - 1
+        if code not in places or code not in self._places:
+            return 0, prompt + self._habits.header
+        return self._places[code], prompt[places[code] :] + self._habits.header
+
+    def _matched(self, prompt: str, anchor: int) -> str:
+        if self._text.startswith(prompt, anchor):
+            return prompt
+        shared = commonprefix([prompt, self._text[anchor : anchor + len(prompt)]])
+        return _UNFINISHED.sub("", shared)  # <think> and <tool_call> have no beginning in common
+
+
+def _without_marks(rendered: str, mark: str) -> tuple[str, dict[int, int]]:
+    """And where each mark first stood, by its code: twice its message's number, and one more for the end."""
+    pieces = rendered.split(mark)
+    places: dict[int, int] = {}
+    place = 0
+    for text, code in zip(pieces[::2], pieces[1::2], strict=False):
+        place += len(text)
+        if code.isdecimal():
+            places.setdefault(int(code), place)
+    return "".join(pieces[::2]), places
+
+
+def _marked(messages: list[Message], number: int, mark: str) -> Message:
+    """The same object if it needs no mark. The assistant gets one only where it goes on with another turn."""
+    message = messages[number]
+    opening, closing = f"{mark}{2 * number}{mark}", f"{mark}{2 * number + 1}{mark}"
+    content = message.get("content")
+    is_empty = not any(text.strip() for text in strings_in(content))
+    if message["role"] == "assistant":
+        if number + 1 == len(messages) or messages[number + 1]["role"] != "assistant":
+            return message
+        if not is_empty:
+            return {**message, "content": _around(content, "", closing)}
+        if "tool_calls" not in message:
+            return message
+        *others, last = message["tool_calls"]
+        function = {**last["function"], "name": last["function"]["name"] + closing}
+        return {**message, "tool_calls": [*others, {**last, "function": function}]}
+    if is_empty and message["role"] in ("system", "developer"):
+        return message
+    if has_parts(message):
+        first, *others = message["content"]
+        parts = [{**first, "text": _around(first["text"], opening, "")}, *others]
+        parts[-1] = {**parts[-1], "text": _around(parts[-1]["text"], "", closing)}
+        return {**message, "content": parts}
+    return {**message, "content": _around(content, opening, closing)}
+
+
+def _around(content: Any, opening: str, closing: str) -> Any:
+    """Inside any white space, so that trimming works as ever. In other JSON, around its last key or text."""
+    if isinstance(content, str):
+        start, stop = len(content) - len(content.lstrip()), len(content.rstrip())
+        return content[:start] + opening + content[start:stop] + closing + content[max(start, stop) :]
+    if isinstance(content, list) and content:
+        return [*content[:-1], _around(content[-1], opening, closing)]
+    if isinstance(content, dict) and content:
+        *others, (key, value) = content.items()
+        if isinstance(value, str):
+            return {**content, key: _around(value, opening, closing)}
+        return {**dict(others), f"{key}{opening}{closing}": value}
+    raise BadRecord(f"a tool's result of {content!r:.60} holds no text; give it as a JSON string")

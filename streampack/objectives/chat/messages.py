@@ -1,0 +1,173 @@
+"""One message, tool or call, from however it was saved to how transformers' templates expect it."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from streampack.core import records
+from streampack.core.records import MISSING, BadRecord
+
+Message = dict[str, Any]
+
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_LOSS_MARKS = ("weight", "train", "training", "loss")
+_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+}
+_MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
+
+
+def plain(value: Any, keeps_nulls: bool = True) -> Any:
+    """As JSON would give it. pandas has arrays for lists, and NaN for null."""
+    if type(value) is str:
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        fields = {name: plain(inner, keeps_nulls) for name, inner in value.items()}
+        return fields if keeps_nulls else {name: inner for name, inner in fields.items() if inner is not None}
+    if isinstance(value, list | tuple):
+        return [plain(inner, keeps_nulls) for inner in value]
+    is_null = value is MISSING or type(value).__name__ == "NAType" or (isinstance(value, float) and value != value)
+    return None if is_null else value
+
+
+def parsed(value: Any, what: str) -> Any:
+    """A table's cell, or a column of varying structure, holds JSON as text."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return msgspec.json.decode(value) if value.strip() else None
+    except (ValueError, UnicodeError):
+        raise BadRecord(f"{what} is a text that is not JSON: {value!r:.100}") from None
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        for inner in value.values():
+            yield from strings_in(inner)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from strings_in(inner)
+
+
+def refuse_media(fields: Mapping[str, Any]) -> None:
+    for name in _MEDIA_FIELDS:
+        if name in fields and plain(fields[name]) not in (None, [], ""):
+            raise BadRecord(f"it has `{name}`, and streampack trains on text alone, not on images, video or audio")
+
+
+def to_message(item: Any, keeps_nulls: bool) -> tuple[Message, bool | None]:
+    """And whether it is marked to be learnt, if it is marked."""
+    if not isinstance(item, dict):
+        raise BadRecord(f"a message needs `role` and `content`, or `from` and `value`: {item!r:.100}")
+    message = {str(name).lower(): value for name, value in item.items() if value is not None}
+    if "role" not in message and "from" in message:
+        message["role"] = message.pop("from")
+        if "value" in message:
+            message["content"] = message.pop("value")
+    role = message.get("role")
+    if not isinstance(role, str):
+        raise BadRecord(f"a message needs `role` and `content`, or `from` and `value`: {item!r:.100}")
+    # A role is written into the template's own text, so it must not be able to spell a control token.
+    if not re.fullmatch(r"[\w -]{1,40}", role):
+        raise BadRecord(f"the role {role!r:.60} is not a plain word")
+    message["role"] = _ROLES.get(role.lower(), role.lower())
+    refuse_media(message)
+    is_learnt = _take_mark(message)
+    _gather_calls(message, keeps_nulls)
+    _gather_content(message)
+    reasoning = next((message[name] for name in REASONING_FIELDS if name in message), None)
+    if reasoning is not None:  # under both names that templates read, as transformers gives it
+        message.setdefault("thinking", reasoning)
+        message["reasoning_content"] = reasoning
+    if "content" not in message and "tool_calls" not in message and not reasoning:
+        raise BadRecord(f"a message has no `content`, nor any call: {item!r:.100}")
+    if "tool_calls" in message and message["role"] != "assistant":
+        raise BadRecord(f"a `{role}` message has tool calls, which only the assistant can make")
+    return message, is_learnt
+
+
+def _take_mark(message: Message) -> bool | None:
+    marks = [message.pop(name) for name in _LOSS_MARKS if name in message]
+    if any(mark not in (0, 1) for mark in marks):
+        raise BadRecord(f"a turn is weighed by {marks}, and a batch can only keep or ignore it: make that 0 or 1")
+    return all(marks) if marks else None
+
+
+def _gather_calls(message: Message, keeps_nulls: bool) -> None:
+    calls = parsed(message.pop("tool_calls", None), "`tool_calls`") or []
+    if message["role"] == "function_call":  # ShareGPT's, which may follow its reasoning
+        message["role"] = "assistant"
+        calls = message.pop("content", "")
+        if isinstance(calls, str) and (reasoning := re.match(r"\s*<think>(.*?)</think>", calls, re.DOTALL)):
+            message["reasoning_content"] = reasoning[1].strip()
+            calls = calls[reasoning.end() :]
+        calls = parsed(calls, "a `function_call`")
+    calls = calls if isinstance(calls, list) else [calls]
+    if "function_call" in message:
+        calls = [*calls, message.pop("function_call")]
+    if calls:
+        message["tool_calls"] = [_call(plain(parsed(call, "a tool call"), keeps_nulls)) for call in calls]
+
+
+def _call(call: Any) -> dict[str, Any]:
+    if isinstance(call, dict) and "function" not in call:
+        outer = {name: call.pop(name) for name in ("id", "type") if name in call}
+        call = {**outer, "function": call}
+    function = call["function"] if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRecord(f"a tool call needs a `name` and `arguments`: {call!r:.100}")
+    if "arguments" not in function and "parameters" in function:
+        function["arguments"] = function.pop("parameters")
+    if function.get("arguments") in (None, ""):
+        function["arguments"] = {}
+    call.setdefault("type", "function")
+    return dict(call)
+
+
+def _gather_content(message: Message) -> None:
+    """A list of parts keeps only its texts. Only a tool's result may be other JSON."""
+    content = message.get("content", "")
+    if isinstance(content, list) and all(isinstance(part, dict) and _is_part(part) for part in content):
+        texts = []
+        for part in content:
+            if isinstance(part.get("text"), str):
+                texts.append({"type": "text", "text": records.as_utf8(part["text"], "content").decode()})
+            elif isinstance(part.get("thinking"), str):
+                message["reasoning_content"] = message.get("reasoning_content", "") + part["thinking"]
+            else:
+                raise BadRecord(f"it has a part of type {part['type']!r}; streampack trains on text, not on images")
+        message["content"] = texts if len(texts) > 1 else "".join(part["text"] for part in texts)
+    elif "content" in message and (message["role"] != "tool" or isinstance(content, str)):
+        message["content"] = records.as_utf8(content, "content").decode()
+
+
+def _is_part(part: dict[str, Any]) -> bool:
+    kind = part.get("type") or "text"
+    if kind in ("text", "input_text", "output_text"):
+        return isinstance(part.get("text"), str)
+    return isinstance(kind, str) and kind.removeprefix("input_").startswith(("thinking", "file", *_MEDIA_FIELDS))
+
+
+def has_parts(message: Message) -> bool:
+    content = message.get("content")
+    return isinstance(content, list) and bool(content) and all(isinstance(p, dict) and _is_part(p) for p in content)
+
+
+def to_tool(tool: Any, keeps_nulls: bool, is_bare: bool) -> dict[str, Any]:
+    """`is_bare` says that its layout leaves out the wrapper that templates expect around a function."""
+    tool = plain(parsed(tool, "a tool"), keeps_nulls)
+    function = tool.get("function", tool) if isinstance(tool, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadRecord(f"a tool needs a `name`: {tool!r:.100}")
+    if isinstance(function.get("parameters"), str):
+        function["parameters"] = parsed(function["parameters"], "a tool's `parameters`")
+    return {"type": "function", "function": tool} if is_bare and function is tool else dict(tool)

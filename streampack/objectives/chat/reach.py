@@ -1,0 +1,83 @@
+"""Check that every part of a conversation reached its text. Templates drop what they do not know."""
+
+import json
+import re
+from collections import Counter
+from typing import Any
+
+from streampack.core.records import BadRecord
+from streampack.objectives.chat.habits import Habits
+from streampack.objectives.chat.masking import Masked
+from streampack.objectives.chat.messages import Message, has_parts, strings_in
+
+_REASONING_TAG = re.compile(r"(</?think>)")
+_WORD = re.compile(r"[A-Za-z0-9]+")
+
+
+def check(masked: Masked, messages: list[Message], variables: dict[str, Any], habits: Habits) -> int:
+    """Raises BadRecord. Gives the number of earlier turns whose reasoning was dropped, which is a template's right."""
+    num_dropped = 0
+    for number, (start, stop) in masked.turns.items():
+        message, written = messages[number], masked.text[start:stop]
+        reasoning, said = _reasoning_and_answer(message)
+        if not all(_is_in(text, written) for text in said):
+            raise BadRecord(f"the chat template leaves out, moves or rewrites what message {number + 1} says")
+        if not all(_is_in(text, written) for text in reasoning):
+            if number == len(messages) - 1:
+                raise BadRecord("the chat template leaves out the last turn's reasoning")
+            num_dropped += 1
+        if "tool_calls" in message:
+            _check_calls(message["tool_calls"], written, number)
+    if variables.get("tools"):
+        _check_tools(variables["tools"], masked, habits)
+    if not _have_words_in(variables.get("documents"), masked.text):
+        raise BadRecord("the chat template leaves out its `documents`")
+    return num_dropped
+
+
+def _reasoning_and_answer(message: Message) -> tuple[list[str], list[str]]:
+    content = message.get("content", "")
+    texts = [part["text"] for part in content] if has_parts(message) else [content]
+    reasoning = list(strings_in(message.get("reasoning_content")))
+    said = list(strings_in(message.get("refusal")))
+    for text in texts:
+        thought, tag, answer = text.partition("</think>")
+        if tag:
+            before, _, thought = thought.rpartition("<think>")
+            reasoning.append(thought)
+            said += [before, *_REASONING_TAG.split(answer)[::2]]
+        else:
+            said.append(text)
+    return reasoning, said
+
+
+def _is_in(text: str, written: str) -> bool:
+    text = text.strip()
+    return text in written or json.dumps(text, ensure_ascii=False)[1:-1] in written
+
+
+def _have_words_in(value: Any, written: str) -> bool:
+    """Templates quote and escape values in many ways, none of which changes a plain word."""
+    words = (_WORD.search(text) for text in strings_in(value))
+    return all(word[0] in written for word in words if word)
+
+
+def _check_calls(calls: list[dict[str, Any]], written: str, number: int) -> None:
+    functions = [call["function"] for call in calls]
+    names = Counter(function["name"] for function in functions)
+    if any(written.count(name) < count for name, count in names.items()):
+        raise BadRecord(f"the chat template leaves out a tool call of message {number + 1}")
+    for function in functions:
+        arguments = function["arguments"]
+        if not _have_words_in([arguments, list(arguments) if isinstance(arguments, dict) else ""], written):
+            raise BadRecord(f"the chat template leaves out the arguments of a tool call of message {number + 1}")
+
+
+def _check_tools(tools: list[dict[str, Any]], masked: Masked, habits: Habits) -> None:
+    own, place = [], 0  # the template's text, between the messages
+    for start, stop in sorted([*masked.turns.values(), *masked.typed.values()]):
+        own.append(masked.text[place:start])
+        place = stop
+    written = "".join([*own, masked.text[place:]])
+    if not habits.writes_tools or any(tool.get("function", tool)["name"] not in written for tool in tools):
+        raise BadRecord("the chat template leaves out its `tools`")

@@ -1,0 +1,81 @@
+"""A chat template in Jinja's sandbox, as transformers runs it."""
+
+import json
+import re
+from datetime import date
+from typing import Any
+
+import jinja2
+from jinja2 import meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from streampack.core.records import BadRecord
+from streampack.errors import ConfigError
+from streampack.objectives.chat.messages import Message
+from streampack.tokenize import Tokenizer
+
+_GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
+_TODAY = date(2024, 7, 26)  # a stream must not change with the calendar; Llama 3's template falls back to this day
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
+
+
+class Refused(BadRecord):
+    """The template itself will not write this conversation."""
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Most of a template's time would go on the sandbox's checks of what is plainly safe."""
+        kind = type(obj)
+        if kind is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute]
+        if kind is jinja2.runtime.LoopContext and attribute in _LOOP_ATTRIBUTES:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
+
+
+def _raise_exception(message: str) -> None:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Jinja's own escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+class Template:
+    """With the variables that hold for a whole run."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
+        self.source = source
+        environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        environment.filters["tojson"] = _to_json
+        # Generation marks are not needed, but their scope and the white space around them must stay as they are.
+        source = _GENERATION_TAG.sub(lambda tag: f"{{%{tag[1]} {tag[2] or ''}with {tag[3]}%}}", source)
+        try:
+            tree = environment.parse(source)
+            self._template = environment.from_string(tree)
+        except jinja2.TemplateError as error:
+            raise ConfigError(f"the chat template is not valid Jinja: {error}") from None
+        self.variable_names = meta.find_undeclared_variables(tree) - {"messages", "add_generation_prompt"}
+        names = {token: name for name, token in tokenizer.controls.items()}
+        self._variables = {
+            **environment.globals,
+            **{f"{role}_token": names[token] for role, token in tokenizer.roles.items() if token in names},
+            "raise_exception": _raise_exception,
+            "strftime_now": _TODAY.strftime,
+            "tools": None,
+            "documents": None,
+            **variables,
+        }
+
+    def render(self, messages: list[Message], variables: dict[str, Any], prompts: bool = False) -> str:
+        """If it `prompts`, with the generation prompt."""
+        given = {**self._variables, **variables, "messages": messages, "add_generation_prompt": prompts}
+        try:
+            return "".join(self._template.root_render_func(self._template.new_context(given, shared=True)))
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, LookupError, AttributeError) as error:
+            raise Refused(f"the chat template refuses the conversation: {error}") from None
