@@ -23,7 +23,7 @@ from streampack.tokenize.engines import (
 )
 
 _BY_DIGITS = [{"type": "Digits", "individual_digits": True}]
-_MADE_BY_NFC = "37E 1FEF 212A"  # the code points that it turns into ASCII: ; ` K
+_MADE_BY_NFC = "37E 1FEF 212A 338"  # those that it turns into ; ` K, and the stroke that it merges with < = >
 
 
 class Gigatoken(FastEngine):
@@ -106,8 +106,7 @@ def _patterns(splits: list[dict[str, Any]], byte_level: dict[str, Any]) -> tuple
 
 def _may_take_a_mark(token: added.Token) -> bool:
     """Whether NFC could merge its end with a mark after it, before it is looked for."""
-    last = token["content"][-1]
-    return bool(token["normalized"] and (last.isalpha() or last in "<=>"))
+    return bool(token["normalized"] and token["content"][-1].isalpha())
 
 
 def _numerals() -> list[str]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import suppress
 from datetime import date
 from typing import Any
 
@@ -17,7 +18,11 @@ from streampack.tokenize import Tokenizer
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _TODAY = date(2024, 7, 26)  # a stream must not change with the calendar; Llama 3's template falls back to this day
 _DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_ATTRIBUTES = frozenset(("first", "last", "index", "index0"))
+_SAFE_ATTRIBUTES = {
+    jinja2.runtime.LoopContext: ("first", "last", "index", "index0"),
+    str: ("startswith", "endswith", "split", "strip", "lstrip", "rstrip"),
+    dict: ("get", "items"),
+}
 
 
 class Refused(BadRecord):
@@ -28,10 +33,13 @@ class _Environment(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Most of a template's time would go on the sandbox's checks of what is plainly safe."""
         kind = type(obj)
-        if kind is dict and attribute in obj and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute]
-        if kind is jinja2.runtime.LoopContext and attribute in _LOOP_ATTRIBUTES:
+        if kind is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if attribute in _SAFE_ATTRIBUTES.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is jinja2.utils.Namespace and not attribute.startswith("_"):
+            with suppress(AttributeError):
+                return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 
