@@ -137,6 +137,19 @@ class PackedDataset(IterableDataset[Batch]):
         slots = delivery.slots[details.rows_given - len(details.rows) : details.rows_given]
         return trace(Stream(self._playhead.setup, delivery.state_at(batch.step)), slots.tolist())
 
+    def by_source(self) -> dict[str, Self]:
+        """For a validation mix: a pass over each source alone, so that each has its own loss."""
+        setup = self._playhead.setup
+        config, topology = setup.config, setup.topology
+        if not isinstance(config.source, Mapping) or len(setup.sources) == 1:
+            return {setup.sources[0].name: self}
+        if not config.epochs:
+            raise ConfigError("`by_source` is for a pass, such as a mix's validation split")
+        settings: Any = {name: getattr(config, name) for name in Settings.__annotations__}
+        settings.update(tokenizer=setup.tokenizer, rank=topology.rank, world_size=topology.world_size, phases=[])
+        entries = {str(name): {**entry, "weight": 1, "epochs": None} for name, entry in config.source.items()}
+        return {name: type(self)({name: entry}, **settings) for name, entry in entries.items()}
+
     def stats(self) -> Stats:
         """Counts for this rank since `iter`, in all and for each source."""
         return self._playhead.progress.stats()

@@ -17,6 +17,8 @@ def shortened(message: str) -> str:
 class StreampackError(Exception):
     """The base of every error that streampack raises."""
 
+    unreadable = ""  # the name of a file that could not be read, which a phase may exclude
+
     def __init__(self, message: str) -> None:
         super().__init__(shortened(message))
 

@@ -40,12 +40,17 @@ def train_step(model: DistributedDataParallel, batches: list[Batch], device: tor
 
 
 @torch.no_grad()
-def validate(model: torch.nn.Module, dataset: PackedDataset, device: torch.device) -> float:
+def validate(model: torch.nn.Module, datasets: dict[str, PackedDataset], device: torch.device) -> dict:
+    """The loss over all targets, and each source's."""
     model.eval()
-    losses = [(model(**batch.to(device)).loss.item(), batch.num_targets) for batch in dataset]
+    sums = {}
+    for name, dataset in datasets.items():
+        losses = [(model(**batch.to(device)).loss.item(), batch.num_targets) for batch in dataset]
+        sums[name] = total([sum(loss * n for loss, n in losses), sum(n for _, n in losses)], device)
     model.train()
-    loss_sum, num_targets = total([sum(loss * n for loss, n in losses), sum(n for _, n in losses)], device)
-    return loss_sum / num_targets
+    loss_sum, num_targets = map(sum, zip(*sums.values(), strict=True))
+    by_source = {name: own_sum / max(1, own_targets) for name, (own_sum, own_targets) in sums.items()}
+    return {"validation_loss": loss_sum / num_targets, "validation_losses": by_source}
 
 
 def save(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, data_state: dict) -> None:
@@ -81,7 +86,7 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     training = PackedDataset.from_config(arguments.config)
-    validation = PackedDataset.from_config(arguments.config, split="validation")
+    validation = PackedDataset.from_config(arguments.config, split="validation").by_source()
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -99,7 +104,7 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         if (step + 1) % arguments.every == 0:
-            report["validation_loss"] = validate(model, validation, device)
+            report.update(validate(model, validation, device))
             data_state = training.gather_state_dict(batches[-1])
             if dist.get_rank() == 0:
                 save(arguments.checkpoint, model, optimizer, data_state)

@@ -112,6 +112,18 @@ def make_parser() -> argparse.ArgumentParser:
     shard.add_argument("--output-options", type=_options, metavar="JSON", help="in place of --storage-options")
     _add_reading(shard)
 
+    index = command(
+        "index",
+        "pin raw files where they lie, in a list that is itself a source",
+        "'s3://bucket/crawl/*.jsonl.gz' --output crawl.index.json",
+    )
+    index.add_argument("inputs", nargs="+", metavar="SOURCE", help="files, folders, globs or brace patterns")
+    index.add_argument("--output", "-o", required=True, metavar="FILE", help="local or remote")
+    index.add_argument("--format", help="an extension, where names do not tell")
+    index.add_argument("--dtype", help="of the ids in a token file that has no header or index")
+    index.add_argument("--split", help="(default: train, and any validation and test files beside it)")
+    _add_storage(index)
+
     verify = command("verify", "check every hash and count of a sharded corpus", "data/corpus")
     verify.add_argument("folder", metavar="DIR")
     _add_storage(verify)
@@ -147,7 +159,7 @@ def make_parser() -> argparse.ArgumentParser:
         _add_stream(streaming)
     for parallel in (shard, verify, stats):
         parallel.add_argument("--workers", type=_positive, metavar="N", help="processes (default: all cores)")
-    for reporting in (shard, verify, stats, trace, bench):
+    for reporting in (shard, index, verify, stats, trace, bench):
         reporting.add_argument("--json", action="store_true", help="report as JSON")
     return parser
 

@@ -58,7 +58,7 @@ def run(arguments: Namespace) -> None:
 
 def _rows(delivery: Delivery) -> Iterator[Row]:
     setup = delivery.stream.setup
-    recipe = setup.recipe
+    recipe = delivery.stream.recipe_at(delivery.plan.step)
     built = recipe.objective.batches(delivery.rows, 1, recipe.spec, recipe.tokenizer, delivery.row_keys)
     for flagged, slot, source, arrays in zip(delivery.rows, delivery.slots, delivery.sources, built, strict=True):
         (ids,), (labels,) = base.inputs_and_labels(arrays)

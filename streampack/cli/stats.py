@@ -14,9 +14,6 @@ from streampack.core.records import PASSED_OVER
 from streampack.inspection import survey
 from streampack.lanes.grid import sharing
 from streampack.lanes.lane import Lanes
-from streampack.schedule.timeline import Timeline
-
-_WEIGHED_STEPS = 10_000
 
 
 def run(arguments: Namespace) -> None:
@@ -35,8 +32,8 @@ def run(arguments: Namespace) -> None:
         steps = timeline.step_after(config.epochs * rows.sum() * config.seq_len)
         epochs = [config.epochs] * len(rows)
     else:
-        steps = config.steps or timeline.step_after(config.num_tokens or 0)
-        epochs = (_planned_rows(timeline, steps) / rows).round(3).tolist()
+        steps = setup.end_step(timeline)
+        epochs = (timeline.planned_tokens(steps) / config.seq_len / rows).round(3).tolist()
     for figures, planned in zip(sources.values(), epochs, strict=True):
         figures.update(planned_epochs=planned, documents_by_length=figures.pop("documents_by_length"))
     is_exact = arguments.exact or all(found.scale == 1 for _, found in surveys)
@@ -66,10 +63,3 @@ def _figures(lanes: Lanes, found: survey.Survey, global_batch_size: int, world_s
             for bits in range(min(found.lengths), max(found.lengths) + 1)
         },
     }
-
-
-def _planned_rows(timeline: Timeline, num_steps: int) -> np.ndarray:
-    """By source. Steps that are skipped use up rows too."""
-    steps = np.linspace(0, num_steps - 1, min(num_steps, _WEIGHED_STEPS)).round().astype(np.int64)
-    sizes = np.array([timeline.shape(step).global_batch_size for step in steps.tolist()])
-    return np.asarray((timeline.weights(steps) * sizes[:, None]).mean(axis=0) * num_steps)

@@ -39,6 +39,7 @@ class Settings(TypedDict, total=False):
     bos: Annotated[Token, "A token's text or id, True or False. By default, used if the tokenizer adds one."]
     eos: Annotated[Token, "Likewise. By default, the tokenizer's EOS or SEP."]
     pad: Annotated[Token, "Likewise. By default, the tokenizer's PAD, else EOS."]
+    temperature: Annotated[float | None, "Weigh a mix's sources by their tokens, to the power of 1 / temperature."]
     phases: Annotated[Sequence[Mapping[str, Any]], 'What changes later, such as [{"step": 900, "weights": {...}}].']
     skip_steps: Annotated[Sequence[Sequence[int]], "Steps to pass over, as [[first, last], ...]."]
 
@@ -57,7 +58,7 @@ class Settings(TypedDict, total=False):
     separator: Annotated[str | None, "Of CSV files. By default, found from the header."]
     dtype: Annotated[Dtype | None, "Of the ids in a token file that has no header or index. It is never guessed."]
     where: Annotated[Sequence[Sequence[Any]] | None, 'Conditions that must all hold, such as [["score", ">=", 3]].']
-    transform: Annotated[Callable[[Any], Any] | None, "A function from a record to a record, or to None to drop it."]
+    transform: Annotated[Callable[[Any], Any] | None, "A function from a record to a record, a list of them, or None."]
     split: Annotated[str, '"train", "validation", "test", another that files are named for, or "all".']
     holdout: Annotated[float, 'The share that "validation" takes from "train".']
     subsample: Annotated[float, "The share of the split to use."]

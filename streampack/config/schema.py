@@ -1,6 +1,7 @@
 """The schema. Every default stands here, or with its packing or objective."""
 
 import codecs
+import difflib
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, cast
 
@@ -19,6 +20,7 @@ Natural = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
+Conditions = list[tuple[str, Operator, Any]]
 Dtype = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
 
 LONE_SOURCE = "default"  # the name of a source that is not part of a mix
@@ -35,7 +37,7 @@ class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     encoding: str = "utf-8"
     separator: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
     dtype: Dtype | None = None
-    where: list[tuple[str, Operator, Any]] | None = None
+    where: Conditions | None = None
     transform: Any = None
     split: str = "train"
     holdout: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0
@@ -54,7 +56,7 @@ class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
         if not isinstance(self.format, str | CustomFormat | None):
             raise ConfigError(f'format={self.format!r:.200}: give an extension such as "jsonl", or a CustomFormat')
         if self.transform is not None and not callable(self.transform):
-            raise ConfigError("`transform` must be a function from a record to a record or None")
+            raise ConfigError("`transform` must be a function from a record to a record, a list of them or None")
         if self.split == naming.ALL and self.holdout:
             raise ConfigError('split="all" reads what `holdout` should keep for validation: leave one of them out')
         for field, operator, value in self.where or []:
@@ -79,7 +81,10 @@ class SourceConfig(Reading, kw_only=True):
 
     path: Any
     weight: Weight = 1
+    epochs: Amount | None = None  # in place of a weight
     max_epochs: Positive | None = None
+    packing: Any = None  # None for the stream's
+    objective: Any = None
 
 
 class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
@@ -90,8 +95,28 @@ class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     weights: dict[str, Weight] | None = None
     ramp_steps: Natural = 0
     global_batch_size: Positive | None = None
+    seq_len: Annotated[int, msgspec.Meta(ge=1, le=MAX_SEQ_LEN)] | None = None
+    packing: Any = None
+    exclude: list[str] | str | None = None
+    where: Conditions | dict[str, Conditions] | None = None  # for all sources, or by their names
+
+    @property
+    def excluded(self) -> list[str]:
+        return [self.exclude] if isinstance(self.exclude, str) else self.exclude or []
+
+    @property
+    def only_filters(self) -> bool:
+        is_more = self.weights or self.global_batch_size or self.seq_len or self.packing
+        return bool(self.exclude or self.where) and not is_more
+
+    def conditions(self, source: str) -> Conditions:
+        return self.where.get(source, []) if isinstance(self.where, dict) else self.where or []
 
     def __post_init__(self) -> None:
+        if self.packing is not None:
+            self.packing = convert_mode("packing", self.packing, AnyPacking)
+        for conditions in self.where.values() if isinstance(self.where, dict) else [self.where]:
+            Reading(where=conditions)  # which checks them
         if (self.step is None) == (self.num_tokens is None):
             raise ConfigError("a phase starts at a `step` or at `num_tokens`: give one of them")
         if self.weights is not None and not any(self.weights.values()):
@@ -120,6 +145,7 @@ class Config(Reading, kw_only=True):
     bos: bool | int | str | None = None
     eos: bool | int | str | None = None
     pad: bool | int | str | None = None
+    temperature: Amount | None = None
     phases: list[Phase] = []
     skip_steps: list[tuple[Natural, Natural]] = []
     rank: Natural | None = None
@@ -135,17 +161,37 @@ class Config(Reading, kw_only=True):
         ends = [name for name in ("steps", "num_tokens", "epochs") if getattr(self, name)]
         if len(ends) > 1:
             raise ConfigError(f"`{ends[0]}` and `{ends[1]}` both say where the stream ends: give one")
-        if not ends:
+        sources = self.sources()
+        is_sized_by_sources = self.split == naming.TRAIN and all(source.epochs for source in sources.values())
+        if not ends and not is_sized_by_sources:
             self.epochs = 1
         if any(first > last for first, last in self.skip_steps):
             raise ConfigError("skip_steps: each entry is [first, last], with first <= last")
         if self.packing.needs_fixed_batch and any(phase.global_batch_size for phase in self.phases):
             raise ConfigError("this packing's rows depend on the global batch size, so no phase may change it")
-        self._check_mix(self.sources())
+        self._check_phases(sources)
+        self._check_mix(sources)
+
+    def _check_phases(self, sources: dict[str, SourceConfig]) -> None:
+        for phase in self.phases:
+            changes_rows = phase.packing or (phase.seq_len and not self.packing.suits_any_seq_len)
+            if changes_rows and any(own and own.needs_fixed_batch for own in (self.packing, phase.packing)):
+                raise ConfigError("this packing's rows depend on one another, so no phase may change to it or from it")
+            if self.epochs and (changes_rows or phase.exclude or phase.where) and phase.step != 0:
+                raise ConfigError(
+                    "a pass by `epochs` is counted ahead, so after step 0 a phase cannot change its packing, "
+                    "`exclude` or `where`, nor `seq_len` except for `concat`. Set `steps` or `num_tokens`."
+                )
+            if phase.weights and any(source.epochs for source in sources.values()):
+                raise ConfigError("a source's `epochs` fixes its weight for the whole run, so no phase may set weights")
+            # Any other unknown name may be a source that has been removed, which only a state can tell.
+            weights = phase.weights or {}
+            unnamed = [name for name in sources if name not in weights]
+            for name in weights.keys() - sources.keys():
+                if not any(map(weights.get, sources)) or difflib.get_close_matches(name, unnamed, cutoff=0.7):
+                    raise ConfigError(f"a phase weighs {name!r}, which is not one of the sources {list(sources)}")
 
     def _check_mix(self, sources: dict[str, SourceConfig]) -> None:
-        if unknown := [name for phase in self.phases for name in phase.weights or {} if name not in sources]:
-            raise ConfigError(f"a phase weighs {unknown[0]!r}, which is not one of the sources {list(sources)}")
         if not any(source.weight for source in sources.values()):
             raise ConfigError("every source's `weight` is 0: give some source a weight")
         if len(sources) == 1:
@@ -172,7 +218,13 @@ class Config(Reading, kw_only=True):
         for name, entry in sorted(given.items(), key=lambda item: str(item[0])):
             if not isinstance(entry, Mapping) or "path" not in entry:
                 raise ConfigError(f'source {name!r} must be like {{"path": ..., "weight": 0.5}}')
+            if entry.get("epochs") and "weight" in entry:
+                raise ConfigError(f"source {name!r} has both `weight` and `epochs`: give one")
             settings = {**shared, **entry}
+            if entry.get("objective") is not None:
+                settings["objective"] = convert_mode("objective", entry["objective"], AnyObjective)
+            if entry.get("packing") is not None:
+                settings["packing"] = convert_mode("packing", entry["packing"], AnyPacking)
             if "split" in entry:
                 settings.update(self._split_of_source(str(name), entry))
             found[str(name)] = convert(settings, SourceConfig, f"source {name!r}: ")
@@ -214,4 +266,6 @@ def sources_of(settings: Mapping[str, Any]) -> dict[str, SourceConfig]:
 def _objective(given: Any) -> Objective:
     if isinstance(given, CustomObjective):
         return Custom(custom=given)
+    if isinstance(given, Custom):
+        return given
     return cast(Objective, convert_mode("objective", given, AnyObjective))

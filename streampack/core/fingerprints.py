@@ -14,6 +14,7 @@ OBJECTIVE = "objective"
 KIND_OF_END = "kind of end (epochs or steps)"
 PHASES = "phases"
 CLASSES = "labels or regression"
+FIM = "fim"
 SINCE_VERSION_2 = (CLASSES,)
 
 # Of a source. A state lists their values in this order.
@@ -25,3 +26,4 @@ NUM_REQUIRED = 4
 # Since version 2. Either is empty where it was not taken, and then rules nothing out.
 CONTENT = "data (a file was edited)"
 TRANSFORM = "transform (it gives other documents)"
+RECIPE = "packing, objective or seq_len of its own"

@@ -18,7 +18,9 @@ _NOTE = re.compile(
     r"|.*\.(md5|sha\d*|crc|lock)|_[\w-]+|thumbs\.db|desktop\.ini",
     re.IGNORECASE,
 )
-_DESCRIPTION = re.compile(r"_?(manifest|dataset_infos?|dataset_dict|state|stats|index|meta|metadata)\.json", re.I)
+_DESCRIPTION = re.compile(
+    r"(_?(manifest|dataset_infos?|dataset_dict|state|stats|meta|metadata)|_?index|.*\.index)\.json", re.I
+)
 _NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 

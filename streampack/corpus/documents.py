@@ -13,17 +13,28 @@ from streampack.config import Reading
 from streampack.core import records
 from streampack.core.records import BadRecord, Record, Texts, TokenArrays
 from streampack.core.tokens import lengths_of
+from streampack.corpus.filters import NO_FILTERS, Filters
+from streampack.corpus.stripes import WHOLE, Stripe
 from streampack.corpus.units import Units
 from streampack.corpus.where import Condition
-from streampack.errors import DataError, shortened
+from streampack.errors import DataError, Missing, shortened
 from streampack.formats import Chunk, Format, Wanted
-from streampack.formats.base import ORDER, Vocabulary
+from streampack.formats.base import ORDER, Unparsed, Vocabulary
 from streampack.storage import Reader
 
 log = logging.getLogger("streampack")
 
 _LOGGED_BAD_RECORDS = 10
 _UNIT_STRIDE = 1 << 32
+
+
+class RawChunk(NamedTuple):
+    """A chunk as its format gave it."""
+
+    records: Chunk | Unparsed
+    input: Format
+    unit: int
+    first: int  # its first record's index in the unit
 
 
 class DocumentChunk(NamedTuple):
@@ -59,28 +70,36 @@ class Documents:
     to_document: Callable[[Record, str], bytes]  # from a record and its text field
     to_documents: Callable[[list[Any], str], list[bytes] | None] | None = None  # from a chunk of plain records
     vocabulary: Vocabulary | None = None
+    filtered_later: tuple[str, ...] = ()  # the fields that phases will look at
     _num_logged: int = 0
 
     def __post_init__(self) -> None:
         reading = self.reading
         self._conditions = [Condition(*condition) for condition in reading.where or []]
-        filtered = tuple(field for field, _, _ in reading.where or [])
+        filtered = (*(field for field, _, _ in reading.where or []), *self.filtered_later)
         fields = None if reading.transform else self.fields
         is_plain = self.is_text and not (filtered or reading.transform)
         self._wanted = Wanted(fields, filtered, reading.text_field if is_plain else None, self.vocabulary)
 
-    def open(self, unit: int, reader: Reader, order: int = ORDER) -> Iterator[DocumentChunk]:
+    def open(self, unit: int, reader: Reader) -> Iterator[DocumentChunk]:
         """Starts any remote read at once."""
+        return (self.of_chunk(chunk, reader) for chunk in self.chunks(unit, reader))
+
+    def chunks(self, unit: int, reader: Reader, order: int = ORDER) -> Iterator[RawChunk]:
+        """Likewise, but the work on each chunk's records is left for `of_chunk`."""
         input_, inner = self.units.find(unit)
-        return self._read(unit, input_, input_.open(inner, reader, self._wanted._replace(order=order)), reader)
+        return _numbered(unit, input_, input_.open(inner, reader, self._wanted._replace(order=order)), reader)
 
     def first_documents(self, count: int, reader: Reader) -> list[bytes | None]:
         """What becomes of the corpus's first records. A fault is left for the reading itself to report."""
-        input_, documents = self.units.inputs[0], []
+        input_ = self.units.inputs[0]
+        documents: list[bytes | None] = []
         with suppress(Exception):
-            for record in next(input_.open(0, reader, self._wanted))[:count]:
+            chunk = next(input_.open(0, reader, self._wanted))
+            for record in chunk.parse(chunk.lines[:count]) if isinstance(chunk, Unparsed) else chunk[:count]:
                 with suppress(BadRecord):
-                    documents.append(self._document(record, input_) if isinstance(record, dict) else None)
+                    found = self._documents(record, input_, self._conditions) if isinstance(record, dict) else []
+                    documents.append(b"".join(found) if found else None)
         return documents
 
     def locate(self, origin: int, reader: Reader) -> tuple[str, str]:
@@ -89,34 +108,45 @@ class Documents:
         input_, inner = self.units.find(unit)
         return input_.name, input_.locate(inner, index, reader)
 
-    def _read(self, unit: int, input_: Format, chunks: Iterator[Chunk], reader: Reader) -> Iterator[DocumentChunk]:
-        num_read = 0
-        for chunk in chunks:
-            reader.check()
-            indices = np.arange(num_read, num_read + len(chunk))
-            num_read += len(chunk)
-            if (is_in_split := self.units.share(unit, indices)) is not None:
-                chunk = type(chunk)(chunk[index] for index in is_in_split.nonzero()[0].tolist())  # type: ignore[misc]
-                indices = indices[is_in_split]
-            origins, counts = indices + unit * _UNIT_STRIDE, Counter[str]()
-            documents = self._texts(chunk, input_)
-            if isinstance(chunk, TokenArrays):
-                documents = chunk
-                sizes = lengths_of(chunk) * (chunk[0].itemsize if chunk else 0)
-            elif documents is None or not (sizes := lengths_of(documents)).all():
-                documents, origins = self._one_by_one(documents or chunk, input_, origins, counts, reader)
-                sizes = lengths_of(documents)
-            counts["records"] += len(documents)
-            if sizes.max(initial=0) > records.MAX_DOCUMENT_BYTES:
-                raise records.too_large(", ".join(self.locate(int(origins[sizes.argmax()]), reader)))
-            yield DocumentChunk(documents, sizes, origins, counts)
+    def of_chunk(
+        self, raw: RawChunk, reader: Reader, stripe: Stripe = WHOLE, filters: Filters = NO_FILTERS
+    ) -> DocumentChunk:
+        chunk, indices = self._own_records(raw, stripe)
+        origins = indices + raw.unit * _UNIT_STRIDE
+        counts = Counter[str]()
+        conditions = [*self._conditions, *(Condition(*condition) for condition in filters.where)]
+        documents = self._texts(chunk, raw.input, conditions)
+        if isinstance(chunk, TokenArrays):
+            documents = chunk
+            sizes = lengths_of(chunk) * (chunk[0].itemsize if chunk else 0)
+        elif documents is None or not (sizes := lengths_of(documents)).all():
+            documents, origins = self._one_by_one(documents or chunk, raw.input, origins, conditions, counts, reader)
+            sizes = lengths_of(documents)
+        counts["records"] += len(documents)
+        if sizes.max(initial=0) > records.MAX_DOCUMENT_BYTES:
+            raise records.too_large(", ".join(self.locate(int(origins[sizes.argmax()]), reader)))
+        return DocumentChunk(documents, sizes, origins, counts)
 
-    def _texts(self, chunk: Chunk, input_: Format) -> list[bytes] | None:
+    def _own_records(self, raw: RawChunk, stripe: Stripe) -> tuple[Chunk, np.ndarray]:
+        """Those of the split and the stripe, and their indices in the unit."""
+        chunk = raw.records
+        items: Any = chunk.lines if isinstance(chunk, Unparsed) else chunk
+        indices = np.arange(raw.first, raw.first + len(items))
+        is_own = self.units.share(raw.unit, indices)
+        if stripe != WHOLE:
+            is_held = stripe.holds(chunk, raw.unit * _UNIT_STRIDE + raw.first)
+            is_own = is_held if is_own is None else is_own & is_held
+        if is_own is not None:
+            items = type(items)(map(items.__getitem__, is_own.nonzero()[0].tolist()))
+            indices = indices[is_own]
+        return chunk.parse(items) if isinstance(chunk, Unparsed) else items, indices
+
+    def _texts(self, chunk: Chunk, input_: Format, conditions: list[Condition]) -> list[bytes] | None:
         """The quick way, for a chunk in which no record needs a closer look."""
         if isinstance(chunk, Texts | TokenArrays):
             return chunk
         reading = self.reading
-        if reading.where or reading.transform or input_.text_field != "text" or self.to_documents is None:
+        if conditions or reading.transform or input_.text_field != "text" or self.to_documents is None:
             return None
         try:
             return self.to_documents(chunk, reading.text_field)
@@ -124,46 +154,60 @@ class Documents:
             return None
 
     def _one_by_one(
-        self, items: list[Any], input_: Format, origins: np.ndarray, counts: Counter[str], reader: Reader
+        self,
+        items: list[Any],
+        input_: Format,
+        origins: np.ndarray,
+        conditions: list[Condition],
+        counts: Counter[str],
+        reader: Reader,
     ) -> tuple[list[bytes], np.ndarray]:
-        documents, kept = [], []
+        documents: list[bytes] = []
+        kept: list[int] = []
         for item, origin in zip(items, origins.tolist(), strict=True):
             if item is None:
                 continue
             try:
-                document = item if isinstance(item, bytes) else self._document(item, input_)
-                fate = "filtered_records" if document is None else "empty_records"
+                found = [item] if isinstance(item, bytes) else self._documents(item, input_, conditions)
+                fate = "empty_records" if found else "filtered_records"
             except BadRecord as error:
                 self._report(error, origin, reader)
-                document, fate = None, "bad_records"
+                found, fate = [], "bad_records"
             except DataError as error:
                 raise DataError(f"{', '.join(self.locate(origin, reader))}: {error}") from None
             except Exception as error:
                 error.add_note(f"while streampack read {', '.join(self.locate(origin, reader))}")
                 raise
-            if document:
-                documents.append(document)
-                kept.append(origin)
+            found = list(filter(None, found))
+            if found:
+                documents += found
+                kept += [origin] * len(found)
+                counts["records"] -= len(found) - 1  # the caller counts one for each document
             else:
                 counts[fate] += 1
                 counts["records"] += 1
         return documents, np.array(kept, np.int64)
 
-    def _document(self, record: Record | BadRecord, input_: Format) -> bytes | None:
+    def _documents(self, record: Record | BadRecord, input_: Format, conditions: list[Condition]) -> list[bytes]:
         if isinstance(record, BadRecord):
             raise record
         if input_.partition:
             record = {**input_.partition, **record}
-        for condition in self._conditions:
+        for condition in conditions:
             if not condition.holds(record, input_.has_nulls):
-                return None
+                return []
         text = record.get("text")
-        if self.reading.transform:
-            record = self.reading.transform(record)
-            if record is None:
-                return None
-            if not isinstance(record, Mapping):
-                raise DataError(f"`transform` returned a {type(record).__name__}; return a record (a dict) or None")
+        given = self.reading.transform(record) if self.reading.transform else record
+        if given is None:
+            return []
+        several = list(given) if isinstance(given, list | tuple | Iterator) else [given]
+        for one in several:
+            if not isinstance(one, Mapping):
+                raise DataError(f"`transform` returned a {type(one).__name__}; return a dict, a list of them or None")
+        return [self._document(one, text, input_) for one in several]
+
+    def _document(self, record: Record, text: Any, input_: Format) -> bytes:
+        """`text` is what the record had under that name before any transform."""
         field = self.reading.text_field
         # Shards that were made from another field may also hold one called "text", which is not their text.
         is_untouched = record.get("text") is text and text is not record.get(input_.text_field, text)
@@ -178,6 +222,18 @@ class Documents:
         if self._num_logged < _LOGGED_BAD_RECORDS:
             self._num_logged += 1
             log.warning("passing over %s: %s", ", ".join(self.locate(origin, reader)), shortened(str(error)))
+
+
+def _numbered(unit: int, input_: Format, chunks: Iterator[Chunk | Unparsed], reader: Reader) -> Iterator[RawChunk]:
+    first = 0
+    try:
+        for chunk in chunks:
+            reader.check()
+            yield RawChunk(chunk, input_, unit, first)
+            first += len(chunk.lines if isinstance(chunk, Unparsed) else chunk)
+    except (DataError, Missing) as error:
+        error.unreadable = input_.name
+        raise
 
 
 def check_mostly_good(counts: Counter[str], where: str, least_bad: int) -> None:

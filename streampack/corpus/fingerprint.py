@@ -1,6 +1,7 @@
 """What fixes a source's documents, as a state or a manifest keeps it."""
 
 from streampack.config import Reading
+from streampack.config.schema import Conditions
 from streampack.core import fingerprints, keyed
 from streampack.corpus.documents import Documents
 from streampack.corpus.units import Units
@@ -15,11 +16,15 @@ def parsing(reading: Reading) -> tuple[object, ...]:
     return reading.document, reading.encoding, reading.separator
 
 
-def reading_fingerprint(units: Units, reading: Reading) -> dict[str, str]:
-    where = [
+def conditions_identity(where: Conditions | None) -> object:
+    return [
         (field, name, sorted(map(repr, operand)) if name in ("in", "not in") else repr(operand))
-        for field, name, operand in reading.where or []
+        for field, name, operand in where or []
     ]
+
+
+def reading_fingerprint(units: Units, reading: Reading) -> dict[str, str]:
+    where = conditions_identity(reading.where)
     return {
         fingerprints.DATA: units.fingerprint,
         fingerprints.PARSING: keyed.digest((reading.text_field, *parsing(reading)))[:8],
@@ -28,12 +33,15 @@ def reading_fingerprint(units: Units, reading: Reading) -> dict[str, str]:
     }
 
 
-def closer_look(documents: Documents, most_bytes: float, reader: Reader) -> dict[str, str]:
-    """What sizes and samples would miss: an edit that keeps a file's size, and another transform."""
+def closer_look(documents: Documents, most_bytes: float, has_exclusions: bool, reader: Reader) -> dict[str, str]:
+    """What sizes and samples would miss: an edit that keeps a file's size, and another transform.
+
+    A file that a phase excludes may well have been damaged since, or be gone.
+    """
     inputs = documents.units.inputs
     sizes = [item.checksum_bytes for item in inputs]
     content = transform = ""
-    if None not in sizes and sum(filter(None, sizes)) <= most_bytes:
+    if None not in sizes and not has_exclusions and sum(filter(None, sizes)) <= most_bytes:
         content = keyed.digest([item.checksum(reader) for item in inputs])[:8]
     if documents.reading.transform and (first := documents.first_documents(_PROBED_RECORDS, reader)):
         transform = keyed.digest([document and bytes(document) for document in first])[:8]

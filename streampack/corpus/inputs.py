@@ -12,7 +12,7 @@ from braceexpand import braceexpand
 
 from streampack.config import Reading
 from streampack.core.failures import redact
-from streampack.corpus import listing, unreadable
+from streampack.corpus import index, listing, unreadable
 from streampack.corpus.folder import OTHER_SPLITS, Folder, Found, as_input, shards_in
 from streampack.corpus.leftovers import PassedOver
 from streampack.corpus.splits import Interval, split_interval
@@ -31,6 +31,11 @@ _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 
 def find_inputs(source: Any, reading: Reading, quietly: bool = False) -> tuple[list[Format], Interval]:
     """The inputs that hold the split which `reading` asks for, and its share of them."""
+    found = search_for(source, reading, quietly)
+    return found.inputs, split_interval(reading, found.is_own_split, found.is_saved)
+
+
+def search_for(source: Any, reading: Reading, quietly: bool = False) -> Found:
     if reading.extension and not format_for("", reading):
         raise ConfigError(f"format={reading.format!r} is unknown; use one of {list(BY_EXTENSION)}")
     patterns = list(source) if isinstance(source, list | tuple) else [source]
@@ -41,7 +46,7 @@ def find_inputs(source: Any, reading: Reading, quietly: bool = False) -> tuple[l
     search = _Search(reading)
     found = [one for pattern in patterns for one in search.pattern(os.fspath(pattern))]
     inputs = _each_once([item for one in found for item in one.inputs], search.passed_over)
-    files = [item.file for item in inputs if isinstance(item, FileFormat)]
+    files = [item.file for item in inputs if isinstance(item, FileFormat) and not item.is_indexed]
     _refuse_compressed_copies(files)
     unreadable.refuse_pointers(files)
     stored = [item.file for item in inputs if item.file]
@@ -51,8 +56,7 @@ def find_inputs(source: Any, reading: Reading, quietly: bool = False) -> tuple[l
     if search.passed_over.names and not quietly:
         level = logging.INFO if list(search.passed_over.names) == [OTHER_SPLITS] else logging.WARNING
         log.log(level, "%s: passing over files: %s", redact(os.fspath(patterns[0])), search.passed_over)
-    is_own_split, is_saved = all(one.is_own_split for one in found), all(one.is_saved for one in found)
-    return inputs, split_interval(reading, is_own_split, is_saved)
+    return Found(inputs, all(one.is_own_split for one in found), all(one.is_saved for one in found))
 
 
 def _each_once(inputs: list[Format], passed_over: PassedOver) -> list[Format]:
@@ -91,7 +95,7 @@ class _Search:
 
     def pattern(self, pattern: str) -> list[Found]:
         if not _BRACES.search(pattern) or os.path.exists(pattern.removeprefix("file://")):
-            return [self._url(pattern)]
+            return [self._url(pattern, may_be_index=True)]
         urls = list(islice(braceexpand(pattern, escape=False), _MOST_PATHS + 1))
         if len(urls) > _MOST_PATHS:
             raise ConfigError(f"{redact(pattern)} names over {_MOST_PATHS:,} files; give their folder")
@@ -109,7 +113,7 @@ class _Search:
             self._stores[origin] = store
         return self._stores[origin]
 
-    def _url(self, url: str) -> Found:
+    def _url(self, url: str, may_be_index: bool = False) -> Found:
         store = self._store(url)
         path = store.pinned(store.path(url))
         may_be_glob = not store.is_http and has_magic(path)
@@ -127,6 +131,8 @@ class _Search:
             file = _megatron_index(store, path)
             if file is None:
                 raise
+        if file and may_be_index and (pinned := index.read_index(file)):
+            return index.found_in(pinned, file, self._reading, self._store)
         if file:
             return Found([as_input(file, self._reading)])
         return Folder(store, path, listing.files_under(store, path), self._reading, self.passed_over).find()

@@ -132,7 +132,12 @@ def _divide(inputs: list[Format], reader: Reader) -> bool:
     return False
 
 
+def sampled(inputs: list[Format]) -> list[Format]:
+    """Those whose content is part of the fingerprint."""
+    numbers = set(np.linspace(0, len(inputs) - 1, _SAMPLED_FILES).astype(int).tolist())
+    return [inputs[number] for number in sorted(numbers)]
+
+
 def _fingerprint(inputs: list[Format], reader: Reader) -> str:
-    sampled = sorted(set(np.linspace(0, len(inputs) - 1, _SAMPLED_FILES).astype(int).tolist()))
-    samples = reader.map(lambda number: inputs[number].fingerprint(reader), sampled, _SAMPLED_FILES)
+    samples = reader.map(lambda one: one.known_fingerprint or one.fingerprint(reader), sampled(inputs), _SAMPLED_FILES)
     return keyed.digest([input_.fingerprint(None) for input_ in inputs], samples)

@@ -47,7 +47,7 @@ class Delivery:
         for cell, read in self.starts.items():
             if num_begun := bisect_left(read, ticks[cell], key=lambda start: start.tick):
                 starts[cell] = read[num_begun - 1]
-        return self.stream.state_at(step, rows, ticks, starts)
+        return self.stream.state_at(step, rows, ticks, starts, self.plan)
 
     def row_keys(self) -> np.ndarray:
         key = keyed.key(self.stream.setup.config.seed, self.stream.start.epoch, "rows")
@@ -56,11 +56,12 @@ class Delivery:
 
 def deliveries(stream: Stream, produced: Iterator[list[LaneRows]], turn: Turn | None = None) -> Iterator[Delivery]:
     """`produced` has, for each plan, what each producer read for it."""
-    spec, batch_size = stream.setup.recipe.spec, stream.setup.config.batch_size
-    tokens = _DELIVERED_TOKENS * _NARROWING if spec.pad_to else _DELIVERED_TOKENS
-    size = batch_size * max(1, tokens // (batch_size * spec.seq_len))
+    batch_size = stream.setup.config.batch_size
     starts_before = stream.first_starts
     for plan in stream.schedule.plans(turn):
+        spec = stream.recipe_at(plan.step).spec
+        tokens = _DELIVERED_TOKENS * _NARROWING if spec.pad_to else _DELIVERED_TOKENS
+        size = batch_size * max(1, tokens // (batch_size * spec.seq_len))
         arrived = next(produced)
         steps, slots = plan.own_slots()
         starts = {cell: read for found in arrived for cell, read in found.starts.items()}

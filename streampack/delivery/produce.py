@@ -1,5 +1,6 @@
 """Read the rows of each plan from the lanes. Threads and workers divide the cells, so none repeats work."""
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.core.tokens import offsets_of
-from streampack.errors import DataError
+from streampack.errors import DataError, StreampackError
 from streampack.lanes.cursor import SliceStart
 from streampack.lanes.lane import OpenLane, Slice
 from streampack.schedule.finite import TickRange
@@ -54,11 +55,33 @@ class Producer:
         self._cells = cells
         self._reader = reader
         self._open: dict[int, tuple[TickRange, OpenLane]] = {}  # by cell, with what was last read from it
+        self._starts = dict(stream.first_starts)  # where each is to be opened
+        self._standing = stream.schedule.first_ticks  # and the tick that it then stands at
 
     def produce(self, turn: Turn | None = None) -> Iterator[LaneRows]:
         return map(self._rows_of, self._stream.schedule.plans(turn))
 
     def _rows_of(self, plan: StepPlan) -> LaneRows:
+        if plan.step in plan.changes:
+            self._close_lanes(plan)
+        try:
+            return self._read_all(plan)
+        except StreampackError as error:
+            if error.unreadable:
+                step = 0 if self._stream.finite else plan.step
+                phase = json.dumps({"step": step, "exclude": [error.unreadable]})
+                error.args = (f"{error} To go on without it, add this to `phases`: {phase}",)
+            raise
+
+    def _close_lanes(self, plan: StepPlan) -> None:
+        """What they hold was packed before they knew of the new stage."""
+        for cell, (_, lane) in self._open.items():
+            if start := lane.start_before(int(plan.ticks[cell])):
+                self._starts[cell] = start
+        self._open.clear()
+        self._standing = plan.ticks
+
+    def _read_all(self, plan: StepPlan) -> LaneRows:
         found = LaneRows()
         for read in self._reads(plan):  # all lanes are opened before any is read, so that their remote reads overlap
             rows, indices = self._read(read, plan, found), read.indices
@@ -70,7 +93,7 @@ class Producer:
         return found
 
     def _reads(self, plan: StepPlan) -> list[_Read]:
-        strides = self._stream.schedule.strides[plan.shape]
+        strides = self._stream.schedule.strides_at(plan.step)
         is_own = plan.is_own.ravel()
         by_slot = np.where(is_own, np.cumsum(is_own) - 1, _NOT_OURS)
         by_cell = by_slot[np.argsort(plan.cells, axis=None, kind="stable")]
@@ -83,7 +106,7 @@ class Producer:
             first = edges[cell]
             for ticks in self._tick_ranges(plan, cell, edges[cell + 1] - first):
                 stop = first + ticks.num_rows(strides)
-                reads.append(_Read(cell, ticks, self._lane(cell, ticks), by_cell[first:stop]))
+                reads.append(_Read(cell, ticks, self._lane(cell, ticks, plan), by_cell[first:stop]))
                 first = stop
         return reads
 
@@ -95,27 +118,30 @@ class Producer:
         start = int(plan.ticks[cell])
         return [TickRange(source, lane, start, start + num_rows * int(plan.strides[cell]))]
 
-    def _lane(self, cell: int, ticks: TickRange) -> OpenLane:
+    def _lane(self, cell: int, ticks: TickRange, plan: StepPlan) -> OpenLane:
         """The one that the cell has open, unless opening another is the shorter way to these ticks."""
         stream = self._stream
         if stream.finite:
             start = stream.finite.counts[ticks.source][ticks.lane].start_before(ticks.start)
         else:
-            start = stream.first_starts[cell]
+            start = self._starts[cell]
         if cell in self._open:
             last, lane = self._open[cell]
             goes_on = (last.source, last.lane) == (ticks.source, ticks.lane) and last.stop <= ticks.start
             if goes_on and start.tick <= max(lane.stop, last.stop):
                 self._open[cell] = ticks, lane
                 return lane
-        lane = OpenLane(stream.lanes[ticks.source].slices(ticks.lane, start, self._reader), start.tick)
+        changes, standing = stream.changes(cell, plan), int(self._standing[cell])
+        slices = stream.lanes[ticks.source].slices(ticks.lane, start, self._reader, changes, standing)
+        lane = OpenLane(slices, start.tick)
         self._open[cell] = ticks, lane
         return lane
 
     def _read(self, read: _Read, plan: StepPlan, found: LaneRows) -> np.ndarray:
         stream, wanted = self._stream, read.ticks
         lanes = stream.lanes[wanted.source]
-        packing, spec = lanes.recipe.packing, lanes.recipe.spec
+        recipe = lanes.stage_at(plan.step).recipe
+        packing, spec = recipe.packing, recipe.spec
         stop = wanted.stop + packing.lookahead(spec)
         is_last = False
         if stream.finite:
@@ -131,7 +157,7 @@ class Producer:
             )
         for used in slices:
             if is_last or used.start.tick < wanted.stop:
-                self._note(used, read, stream.schedule.strides[plan.shape][wanted.source], found)
+                self._note(used, read, recipe.ticks_per_row, found)
         return packing.rows(ticks, len(read.indices), spec, wanted.start == 0)
 
     def _note(self, used: Slice, read: _Read, stride: int, found: LaneRows) -> None:

@@ -29,11 +29,14 @@ class Counts(TypedDict):
     truncated_tokens: int
     dropped_documents: int
     dropped_tokens: int
+    passed_over_documents: int  # at a change of packing, or with a buffer that cannot be read again
+    passed_over_tokens: int
     dropped_reasoning: int  # earlier turns whose reasoning the chat template left out
 
 
 class SourceStats(Counts):
     epochs: int  # that it has begun
+    total_tokens: int  # that its rows have had room for, on all ranks, since the run began
 
 
 class Stats(Counts):
@@ -112,6 +115,8 @@ class Progress:
         sources = {}
         for lanes, counts, epochs in zip(self.stream.lanes, totals, self._epochs, strict=True):
             sources[lanes.source.name] = {name: counts[name] for name in Counts.__annotations__} | {"epochs": epochs}
+        for figures, total in zip(sources.values(), self.stream.total_tokens(self.state()), strict=True):
+            figures["total_tokens"] = total
         stats: dict[str, Any] = {name: sum(counts[name] for counts in totals) for name in Counts.__annotations__}
         stats["padding_tokens"] = self._capacity - stats["tokens"]
         for name in ("bytes_read", "retries", "cache_hits"):

@@ -9,7 +9,7 @@ from streampack.delivery import threads
 from streampack.delivery.deliver import Delivery, deliveries
 from streampack.errors import StateError
 from streampack.lanes.count import Bar
-from streampack.lanes.cursor import SliceStart
+from streampack.lanes.cursor import Change, SliceStart
 from streampack.schedule.state import State
 from streampack.schedule.stream import Stream
 from streampack.storage import Reader
@@ -51,25 +51,29 @@ def _rewound(stream: Stream) -> State:
 
 def _replayed(stream: Stream, step: int) -> Stream:
     setup, cells = stream.setup, stream.schedule.own_cells
-    ticks = stream.schedule.first_ticks
+    ticks, plan = stream.schedule.first_ticks, None
     for plan in replace_field(stream.schedule, end_step=step).plans():
         ticks = plan.ticks_at(plan.stop_step)
     total = sum(int(ticks[cell]) - stream.first_starts[cell].tick for cell in cells)
     with setup.reader() as reader, Bar(f"replaying to step {step:,}", total, "") as bar:
 
         def replay(cell: int) -> SliceStart:
-            return _slice_before(stream, cell, int(ticks[cell]), reader, bar)
+            changes = stream.changes(cell, plan) if plan else stream.first_changes.get(cell, ())
+            return _slice_before(stream, cell, int(ticks[cell]), changes, reader, bar)
 
         starts = reader.map(replay, cells, setup.topology.threads)
-    return Stream(setup, stream.state_at(step, 0, ticks, dict(zip(cells, starts, strict=True))))
+    return Stream(setup, stream.state_at(step, 0, ticks, dict(zip(cells, starts, strict=True)), plan))
 
 
-def _slice_before(stream: Stream, cell: int, tick: int, reader: Reader, bar: Bar) -> SliceStart:
+def _slice_before(
+    stream: Stream, cell: int, tick: int, changes: tuple[Change, ...], reader: Reader, bar: Bar
+) -> SliceStart:
     source, lane = stream.schedule.cells.lane_of(cell)
     start = stream.first_starts[cell]
-    if start.tick >= tick:
+    standing = int(stream.schedule.first_ticks[cell])
+    if standing >= tick:
         return start
-    for found in stream.lanes[source].slices(lane, start, reader):
+    for found in stream.lanes[source].slices(lane, start, reader, changes, standing):
         bar.update(min(found.stop, tick) - found.start.tick)
         if found.stop >= tick:
             return found.start

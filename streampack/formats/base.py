@@ -4,7 +4,7 @@ Chunks are cut by content, never by how the bytes happened to arrive. Saved curs
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import IO, NamedTuple, cast
@@ -19,7 +19,7 @@ from streampack.formats.compression import DAMAGE, MAGIC_BYTES, Compression, fou
 from streampack.storage import ByteStream, File, Reader
 
 CHUNK_BYTES = 256 << 10
-ORDER = 2  # counts the changes to how a stream is ordered; a state keeps the one that it began with
+ORDER = 3  # counts the changes to how a stream is ordered; a state keeps the one that it began with
 _INFLATION = 3  # about how much larger text is than its compressed form
 _SAMPLE_BYTES = 4 << 10
 _READ_WHOLE_BYTES = 64 << 10
@@ -27,6 +27,13 @@ _CHECKSUM_READ_BYTES = 1 << 20
 
 # None stands for a line that holds no record, so that positions in a chunk stay line numbers.
 Chunk = Texts | TokenArrays | list[Record | BadRecord | None]
+
+
+class Unparsed(NamedTuple):
+    """In place of a chunk, so that records which are passed over, or are another lane's, cost no parsing."""
+
+    lines: list[bytes]
+    parse: Callable[[list[bytes]], Chunk]
 
 
 class Vocabulary(NamedTuple):
@@ -59,6 +66,8 @@ class Format(ABC):
     has_even_units = False  # whether all its units hold about CHUNK_BYTES
     gains_from_sharding = False
     device: str | None = None  # on which its first batches are to be held and repeated
+    is_indexed = False  # whether an index vouches for it
+    known_fingerprint: object = None  # of its samples, from that index
     has_nulls = True  # if not, a blank text stands for one
     text_field = "text"  # what its records call the text that the default `text_field` means
 
@@ -77,7 +86,7 @@ class Format(ABC):
         return naming.partition_fields(self.name.partition("::")[0])
 
     @abstractmethod
-    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk | Unparsed]:
         """Start any remote read now, and do the rest of the work when iterated."""
 
     def divide(self, unit_bytes: int, reader: Reader | None) -> None:  # noqa: B027
@@ -169,10 +178,10 @@ class FileFormat(Format):
 class SequentialFormat(FileFormat):
     """A format that is read from its start, through a decompressor if its name asks for one."""
 
-    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk | Unparsed]:
         return self._read(ByteStream(reader, self.file, 0, self.file.size), wanted, reader)
 
-    def _read(self, stream: ByteStream, wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
+    def _read(self, stream: ByteStream, wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]:
         with self.reporting_damage():
             yield from self.parse(self.decompressed(stream), wanted, reader)
 
@@ -195,7 +204,7 @@ class SequentialFormat(FileFormat):
         return DataError(f"{self.name} is compressed: end its name, or `format`, with .{found.extension}")
 
     @abstractmethod
-    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]: ...
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]: ...
 
 
 def chunked(sized_records: Iterable[tuple[Record | BadRecord | None, int]]) -> Iterator[Chunk]:

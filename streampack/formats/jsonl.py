@@ -11,7 +11,7 @@ import msgspec
 from streampack.core import records
 from streampack.core.records import BadRecord, Record
 from streampack.errors import DataError
-from streampack.formats.base import CHUNK_BYTES, Chunk, Wanted, chunked
+from streampack.formats.base import CHUNK_BYTES, Chunk, Unparsed, Wanted, chunked
 from streampack.formats.json_text import JsonText, lenient
 from streampack.formats.lines import LineFormat
 from streampack.storage import Reader
@@ -90,7 +90,7 @@ class Json(_Lines):
             if self._is_lines:
                 super().divide(unit_bytes, reader)
 
-    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]:
         stream = self.as_utf8(stream)
         first = self.checked_start(stream.read(CHUNK_BYTES))
         key = self._records_key(first)

@@ -4,11 +4,12 @@ import codecs
 import io
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import partial
 from typing import IO
 
 from streampack.core import records
 from streampack.errors import DataError
-from streampack.formats.base import CHUNK_BYTES, Chunk, SequentialFormat, Wanted
+from streampack.formats.base import CHUNK_BYTES, Chunk, SequentialFormat, Unparsed, Wanted
 from streampack.formats.compression import found_compression
 from streampack.storage import ByteStream, Reader
 
@@ -91,7 +92,7 @@ class LineFormat(TextFormat):
     def _start(self, unit: int) -> int:
         return self.file.size * unit // self.num_units
 
-    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk | Unparsed]:
         if self.num_units == 1:
             return super().open(unit, reader, wanted)
         return (self.parse_piece(piece, wanted) for piece in self._pieces_of(unit, reader))
@@ -110,11 +111,11 @@ class LineFormat(TextFormat):
             yield self.checked_start(piece) if is_first else piece
             is_first = False
 
-    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]:
         return (self.parse_piece(piece, wanted) for piece in self.pieces(stream))
 
-    def parse_piece(self, piece: bytes, wanted: Wanted) -> Chunk:
-        return self.parse_lines(split_lines(piece), wanted)
+    def parse_piece(self, piece: bytes, wanted: Wanted) -> Chunk | Unparsed:
+        return Unparsed(split_lines(piece), partial(self.parse_lines, wanted=wanted))
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         start = self._start(unit)

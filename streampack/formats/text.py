@@ -6,7 +6,7 @@ from typing import IO
 
 from streampack.core import records
 from streampack.core.records import BadRecord, Record, Texts
-from streampack.formats.base import Chunk, Wanted
+from streampack.formats.base import Chunk, Unparsed, Wanted
 from streampack.formats.lines import LineFormat
 from streampack.storage import Reader
 
@@ -38,7 +38,7 @@ class PlainText(LineFormat):
         except BadRecord as error:
             return error
 
-    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]:
         if self.reading.document == "line":
             return super().parse(stream, wanted, reader)
         pieces = (piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for piece in self.pieces(stream))

@@ -4,6 +4,7 @@ import logging
 import shlex
 
 from streampack.lanes.lane import Lanes
+from streampack.lanes.sample import QUICK_BYTES, unsampled_size
 from streampack.schedule.stream import Stream
 
 log = logging.getLogger("streampack")
@@ -12,6 +13,8 @@ _POOR_SHUFFLE_BUFFERS = 8  # a unit that fills this many buffers is read largely
 _MANY_UNITS = 64  # which shuffle well enough, however large each is
 _SLIGHT_SHARING = 1.001
 _COSTLY_SHARING = 1.5
+_FEW_EPOCHS = 0.1
+_MANY_EPOCHS = 4  # beyond which repeating text is known to teach less
 
 
 def log_summary(stream: Stream) -> None:
@@ -23,6 +26,30 @@ def log_summary(stream: Stream) -> None:
     log.info("rank %d of %d; %s steps; lanes %s", topology.rank, topology.world_size, steps, grids)
     if topology.rank == 0 and (advice := _on_lanes(stream, _SLIGHT_SHARING)):
         log.warning("%s", advice)
+    if topology.rank == 0 and not stream.finite:
+        _log_epochs(stream)
+
+
+def _log_epochs(stream: Stream) -> None:
+    """A source is sampled only if the run may take much of it, or if it is filtered."""
+    setup = stream.setup
+    is_mix = len(setup.sources) > 1
+    if not (is_mix or log.isEnabledFor(logging.INFO)):
+        return
+    planned = setup.planned_tokens()
+    sizes = {source.name: unsampled_size(source) for source in setup.sources}
+    doubtful = [
+        source
+        for source in setup.sources
+        if planned[source.name] > _FEW_EPOCHS * sizes[source.name].tokens
+        or source.config.where
+        or source.config.transform
+    ]
+    with setup.reader() as reader:
+        sizes.update(zip((one.name for one in doubtful), setup.sizes.of(doubtful, QUICK_BYTES, reader), strict=True))
+    epochs = {name: planned[name] / size.tokens for name, size in sizes.items()}
+    level = logging.WARNING if is_mix and max(epochs.values()) > _MANY_EPOCHS else logging.INFO
+    log.log(level, "planned epochs, about: %s", ", ".join(f"{name} {own:.3g}" for name, own in epochs.items()))
 
 
 def on_speed(stream: Stream, slowest_stage: str) -> str:
@@ -52,11 +79,13 @@ def _on_lanes(stream: Stream, most_sharing: float) -> str:
         problems.append("its few large files give few lanes and a poor shuffle")
     if not problems:
         return ""
-    remedy = "if the loader falls behind, set `lanes` to (G, 1) with G a multiple of the world size"
+    remedies = []
+    if stream.sharing() > most_sharing:
+        remedies.append(f"if the loader falls behind, start the run with lanes=({stream.setup.topology.world_size}, 1)")
     if raw:
         first, *others = (coarse or raw)[0].source.units.inputs
-        remedy = f"shard it: streampack shard {shlex.quote(first.name)}{' ...' if others else ''} --output DIR"
-    return f"{', and '.join(problems)}; {remedy}"
+        remedies.append(f"shard it: streampack shard {shlex.quote(first.name)}{' ...' if others else ''} --output DIR")
+    return f"{', and '.join(problems)}; {', or '.join(remedies)}"
 
 
 def _is_raw(lanes: Lanes) -> bool:

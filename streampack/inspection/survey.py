@@ -6,20 +6,19 @@ from functools import partial
 
 import numpy as np
 
-from streampack.core import keyed
 from streampack.core.tokens import DOCUMENT, Tokens, divide_up
 from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import nothing_kept
 from streampack.lanes import count
+from streampack.lanes.cursor import SliceStart
 from streampack.lanes.lane import Lanes
+from streampack.lanes.recipe import Recipe
+from streampack.lanes.sample import CAREFUL_BYTES, sample
 from streampack.packing.base import Packed
 from streampack.packing.whole import PaddedRows
 from streampack.sharder.executors import runner
 from streampack.storage import Reader
 
-_SAMPLED_BYTES = 16 << 20
-_SAMPLED_UNITS = 8  # at least, if each is read only in part
-_RECORD_BYTES = 100  # what a record counts for, so that a strict filter too ends the sample
 _TASKS_PER_WORKER = 4
 
 
@@ -36,21 +35,23 @@ class Survey:
 class _SurveyedLanes(Lanes):
     found: Survey = field(default_factory=Survey)
 
-    def tokenize(self, chunk: DocumentChunk) -> tuple[Tokens, np.ndarray]:
-        tokens, owners = super().tokenize(chunk)
+    def tokenize(self, chunk: DocumentChunk, recipe: Recipe, epoch: int) -> tuple[Tokens, np.ndarray]:
+        tokens, owners = super().tokenize(chunk, recipe, epoch)
         _, bit_lengths = np.frexp(tokens.lengths)
         self.found.lengths.update(bit_lengths.tolist())
         self.found.counts.update(documents=len(owners), tokens=int(tokens.offsets[-1]))
         return tokens, owners
 
-    def pack(self, chunk: DocumentChunk, tick: int, reader: Reader) -> Packed:
-        packed = super().pack(chunk, tick, reader)
+    def pack(self, chunk: DocumentChunk, start: SliceStart, recipe: Recipe, reader: Reader) -> Packed:
+        packed = super().pack(chunk, start, recipe, reader)
         ids = packed.ids if isinstance(packed, PaddedRows) else packed[:]
         if self.recipe.packing.keeps_documents_whole or not len(packed):
             num_cut = chunk.counts["split_documents"] + chunk.counts["truncated_documents"]
         else:
             edges = np.append(np.flatnonzero(ids >= DOCUMENT), len(ids))
-            first_rows, last_rows = (self._rows_of(packed, tick, places) for places in (edges[:-1], edges[1:] - 1))
+            first_rows, last_rows = (
+                self._rows_of(packed, start.tick, places) for places in (edges[:-1], edges[1:] - 1)
+            )
             num_cut = int(np.count_nonzero(first_rows != last_rows))
         self.found.counts.update(chunk.counts, ticks=len(packed), packed_tokens=len(ids), cut_documents=num_cut)
         return packed
@@ -87,37 +88,10 @@ def exact(lanes: Lanes, workers: int) -> Survey:
 
 def estimate(lanes: Lanes, reader: Reader) -> Survey:
     surveyed = _SurveyedLanes.like(lanes)
-    sample, share = _sample(lanes, reader)
+    documents, share = sample(lanes.source, lanes.key, CAREFUL_BYTES, reader)
     tick = 0
-    for chunk in surveyed.slices_of(sample, lanes.key):
-        tick += len(surveyed.pack(chunk, tick, reader))
+    for chunk in surveyed.slices_of(documents, lanes.key):
+        tick += len(surveyed.pack(chunk, SliceStart(tick=tick), lanes.recipe, reader))
     if not tick:
         raise nothing_kept(surveyed.found.counts, f"a sample of {lanes.source.description}")
     return replace(surveyed.found, scale=round(1 / share, 9))
-
-
-def _sample(lanes: Lanes, reader: Reader) -> tuple[DocumentChunk, float]:
-    """The documents of some random units, and the share of the source that they stand for."""
-    units = lanes.source.units
-    most_unit_bytes = _SAMPLED_BYTES / min(_SAMPLED_UNITS, len(units))
-    chunks: list[DocumentChunk] = []
-    share = 0.0
-    total_bytes = 0
-    for position in range(len(units)):
-        unit = keyed.permuted(lanes.key, len(units), position)
-        input_, _ = units.find(unit)
-        reader.take_counts()
-        unit_bytes = 0
-        fraction = 1.0
-        for chunk in lanes.source.documents.open(unit, reader):
-            chunks.append(chunk)
-            unit_bytes += int(chunk.sizes.sum()) + _RECORD_BYTES * chunk.counts["records"]
-            # A whole file may be far larger than the sample. What has been read of it stands for the rest.
-            if unit_bytes > most_unit_bytes and input_.file and input_.num_units == 1 and reader.counts["bytes_used"]:
-                fraction = min(1, reader.counts["bytes_used"] / input_.file.size)
-                break
-        share += fraction * (1 / len(units) if units.sizes is None else units.sizes[unit] / units.sizes.sum())
-        total_bytes += unit_bytes
-        if total_bytes >= _SAMPLED_BYTES:
-            break
-    return DocumentChunk.join(chunks), share

@@ -17,6 +17,7 @@ from streampack.corpus import DocumentChunk
 from streampack.delivery.deliver import EMPTY
 from streampack.delivery.seek import first_step
 from streampack.lanes.lane import Lanes
+from streampack.lanes.recipe import Recipe
 from streampack.schedule.stream import Stream
 from streampack.storage import Reader
 
@@ -37,22 +38,25 @@ class Segment:
     token_start: int
     token_stop: int
     text: str
+    epoch: int = 0  # of its lane
 
 
 @dataclass
 class _NumberedLanes(Lanes):
     firsts: list[int] = field(default_factory=lambda: [1])  # each document's first number, and the next free one
     origins: list[int] = field(default_factory=list)
+    epochs_read: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self._lock = Lock()
 
-    def tokenize(self, chunk: DocumentChunk) -> tuple[Tokens, np.ndarray]:
-        tokens, owners = super().tokenize(chunk)
+    def tokenize(self, chunk: DocumentChunk, recipe: Recipe, epoch: int) -> tuple[Tokens, np.ndarray]:
+        tokens, owners = super().tokenize(chunk, recipe, epoch)
         with self._lock:
             first = self.firsts[-1]
             self.firsts += (first + tokens.offsets[1:]).tolist()
             self.origins += chunk.origins[owners].tolist()
+            self.epochs_read += [epoch] * len(owners)
         numbers = np.arange(first, first + len(tokens.ids), dtype=np.uint64)
         return tokens.only(numbers << _NUMBER_SHIFT | tokens.ids, tokens.lengths), owners
 
@@ -67,7 +71,19 @@ class _NumberedLanes(Lanes):
             file, record = self.source.documents.locate(self.origins[document], reader)
             offset = int(numbers[start]) - self.firsts[document]
             text = self.recipe.tokenizer.decode((row[start:stop] & ID_MASK).tolist())
-            yield Segment(step, slot, start, stop, self.source.name, file, record, offset, offset + stop - start, text)
+            yield Segment(
+                step,
+                slot,
+                start,
+                stop,
+                self.source.name,
+                file,
+                record,
+                offset,
+                offset + stop - start,
+                text,
+                self.epochs_read[document],
+            )
 
 
 def trace(stream: Stream, slots: list[int] | None = None) -> list[Segment]:

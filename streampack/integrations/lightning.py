@@ -22,13 +22,17 @@ class DataModule(lightning.LightningDataModule):
     """`source` is a YAML config, or a function from a split's name to its dataset, a list or dict of them, or None.
 
     Datasets are made when they are first needed, because a process does not know its rank any sooner.
+    With `by_source`, each source of a validation mix has a loader of its own.
     """
 
     trainer: Any
 
-    def __init__(self, source: str | os.PathLike[str] | Callable[[str], Datasets], **loader_options: Any) -> None:
+    def __init__(
+        self, source: str | os.PathLike[str] | Callable[[str], Datasets], by_source: bool = False, **loader_options: Any
+    ) -> None:
         super().__init__()
         self._source = source
+        self._by_source = by_source
         self._loader_options = loader_options
         self._run: TrainingRun | None = None
         self._saved: dict[str, Any] | None = None
@@ -73,6 +77,8 @@ class DataModule(lightning.LightningDataModule):
 
     def _evaluation_loaders(self, split: str) -> Any:
         found = self._datasets(split)
+        if isinstance(found, PackedDataset) and self._by_source:
+            found = self.datasets[split] = found.by_source()
         if isinstance(found, PackedDataset):
             return Batches(self._loader(found))
         if isinstance(found, Mapping):

@@ -136,7 +136,7 @@ class Trainer(transformers.Trainer):
     def _refuse_leaks(self, dataset: PackedDataset) -> None:
         if self.get_sp_size() > 1:
             raise ConfigError("DeepSpeed's sequence parallelism needs a DataLoader of its own: leave `sp_size` at 1")
-        if not playhead_of(dataset).setup.recipe.isolates_segments:
+        if not playhead_of(dataset).setup.isolates_segments:
             return
         is_prompt_tuned = getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False)
         if self.get_cp_size() > 1 or is_prompt_tuned:

@@ -40,7 +40,7 @@ class Pack:
         config = make_config({"source": "", **settings})
         if config.packing.is_contiguous:
             raise ConfigError("Pack reads one stream, so its rows cannot be `contiguous`: use a PackedDataset")
-        self._recipe = Recipe.fit(config, tokenizer_of(config))
+        self._recipe = Recipe.fit(config, tokenizer_of(config), None, config.packing, config.seq_len)
         self._size = config.batch_size
         self._text_field = config.text_field
         rank, _ = ranks.find_position(config)

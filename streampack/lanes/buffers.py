@@ -2,15 +2,18 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise
+from itertools import islice, pairwise, repeat
 from typing import TypeVar
 
 import numpy as np
 
 from streampack.core import keyed
 from streampack.corpus import DocumentChunk
-from streampack.corpus.documents import check_mostly_good
+from streampack.corpus.documents import RawChunk, check_mostly_good
+from streampack.corpus.filters import Filters
+from streampack.corpus.stripes import WHOLE, Stripe
 from streampack.lanes.source import Source
+from streampack.storage import Reader
 
 T = TypeVar("T")
 
@@ -18,30 +21,75 @@ _EVEN_GROUP_BUFFERS = 4  # a group of even units is one buffer, unless it holds 
 _LEAST_CHUNK_BYTES = 4 << 10  # what a chunk counts for at least, so that a strict filter cannot hold up a buffer
 
 
-def fill(
-    source: Source, units: list[Iterator[DocumentChunk]], buffer_bytes: int, width: int
-) -> Iterator[DocumentChunk]:
-    """A group's buffers, from `width` of its units at a time. There is always at least one."""
-    most_bytes = buffer_bytes * _EVEN_GROUP_BUFFERS if source.units.is_even else buffer_bytes
-    most_chunks = most_bytes / _LEAST_CHUNK_BYTES
-    chunks: list[DocumentChunk] = []
-    num_bytes = 0
-    seen = Counter[str]()
-    is_first = True
-    for chunk in _side_by_side(units, width):
-        chunks.append(chunk)
-        num_bytes += int(chunk.sizes.sum())
-        if source.config.on_error == "skip":
-            seen.update(chunk.counts)
-            check_mostly_good(seen, source.description, least_bad=1000)
-        if num_bytes >= most_bytes or len(chunks) >= most_chunks:
-            yield DocumentChunk.join(chunks)
-            num_bytes = 0
-            is_first = False
-    is_whole_corpus = len(units) == len(source.units)
-    check_mostly_good(seen, source.description, least_bad=1 if is_whole_corpus else 10)
-    if chunks or is_first:
-        yield DocumentChunk.join(chunks)
+class Filling:
+    """A group's units while they fill buffers, `width` at a time, a chunk from each in rotation."""
+
+    def __init__(
+        self, source: Source, units: list[int], width: int, stripe: Stripe, order: int, reader: Reader
+    ) -> None:
+        self._source = source
+        self._units = units
+        self._width = width
+        self._stripe = stripe
+        self._order = order
+        self._reader = reader
+        self._seen = Counter[str]()
+
+    def begin(self, given: tuple[int, ...], filters: Filters) -> None:
+        """Start the remote reads. Each unit has `given` that many chunks to earlier buffers."""
+        self._filters = filters
+        self._passed = given or (0,) * len(self._units)
+        self._given = [0] * len(self._units)
+        self._chunks = _side_by_side([self._open(place) for place in range(len(self._units))], self._width)
+        self._is_in_place = False
+        self.has_ended = False
+
+    def _open(self, place: int) -> Iterator[tuple[int, RawChunk | None]]:
+        unit, documents = self._units[place], self._source.documents
+
+        def is_excluded() -> bool:
+            return bool(self._filters.exclude) and self._filters.excludes(documents.units.find(unit)[0].name)
+
+        def follow(chunks: Iterator[RawChunk]) -> Iterator[tuple[int, RawChunk | None]]:
+            while not is_excluded() and (chunk := next(chunks, None)) is not None:
+                yield place, chunk
+
+        if is_excluded():  # it keeps the turns that it has had, so that the others stay in place
+            return repeat((place, None), self._passed[place])
+        return follow(documents.chunks(unit, self._reader, self._order))
+
+    @property
+    def given(self) -> tuple[int, ...]:
+        given = self._given if self._is_in_place else self._passed
+        return tuple(given) if any(given) else ()
+
+    def fill(self, buffer_bytes: int, filters: Filters) -> DocumentChunk | None:
+        """The next buffer. There is always a first, even if it is empty."""
+        source = self._source
+        if not self._is_in_place:
+            for place, _ in islice(self._chunks, sum(self._passed)):  # which are neither parsed nor transformed
+                self._given[place] += 1
+            self._is_in_place = True
+        self._filters = filters
+        is_first = not self.given
+        most_bytes = buffer_bytes * _EVEN_GROUP_BUFFERS if source.units.is_even else buffer_bytes
+        chunks: list[DocumentChunk] = []
+        num_bytes = 0
+        for place, raw in self._chunks:
+            assert raw is not None
+            self._given[place] += 1
+            chunk = source.documents.of_chunk(raw, self._reader, self._stripe, filters)
+            chunks.append(chunk)
+            num_bytes += int(chunk.sizes.sum())
+            if source.config.on_error == "skip":
+                self._seen.update(chunk.counts)
+                check_mostly_good(self._seen, source.description, least_bad=1000)
+            if num_bytes >= most_bytes or len(chunks) >= most_bytes / _LEAST_CHUNK_BYTES:
+                return DocumentChunk.join(chunks)
+        self.has_ended = True
+        is_whole_corpus = len(self._units) == len(source.units) and self._stripe == WHOLE and not any(self._passed)
+        check_mostly_good(self._seen, source.description, least_bad=1 if is_whole_corpus else 10)
+        return DocumentChunk.join(chunks) if chunks or is_first else None
 
 
 def shuffle(buffer: DocumentChunk, key: int) -> DocumentChunk:

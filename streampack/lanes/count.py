@@ -25,7 +25,7 @@ from streampack.storage import Reader, Store
 log = logging.getLogger("streampack")
 
 MOST_UNCOUNTED_BYTES = 2 << 30
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 
 
 class Uncounted(ConfigError):
@@ -96,6 +96,7 @@ def identity(lanes: Lanes) -> str:
             reading_fingerprint(source.units, source.config),
             source.units.version,
             source.config.on_error,
+            repr(lanes.stage_at(0).filters),
         ),
         (recipe.fingerprint, recipe.tokenizer.version, lanes.grid, lanes.key, lanes.shuffle, lanes.epochs),
         lanes.rows_per_step if recipe.packing.needs_fixed_batch else None,

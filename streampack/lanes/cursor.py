@@ -13,6 +13,16 @@ class SliceStart(NamedTuple):
     buffer: int = 0  # of the group
     slice: int = 0  # of the buffer
     tick: int = 0
+    chunks: tuple[int, ...] = ()  # that each of the group's units gave to earlier buffers
+    filled_in: int = 0  # the stage whose filters its buffer had
+    packed_in: int = 0  # the stage that it was packed in
+
+
+class Change(NamedTuple):
+    """A stage began when the lane stood at this tick. A stage goes by the step of its phase."""
+
+    stage: int
+    tick: int
 
 
 class Cursor(NamedTuple):
@@ -21,6 +31,7 @@ class Cursor(NamedTuple):
     lane: Natural
     start: SliceStart
     offset: Natural
+    changes: tuple[Change, ...] = ()  # since its slice was packed
 
     @property
     def tick(self) -> int:

@@ -9,10 +9,13 @@ import numpy as np
 
 from streampack.core import keyed
 from streampack.corpus import Units
+from streampack.corpus.stripes import Stripe
+from streampack.lanes.grid import Grid
 
 _MOST_GROUPED_UNITS = 256
 _OPEN_UNITS = 64  # over all lanes, since each holds megabytes of a decompressor or a row group
 _SIXTEENTHS = 16
+_MOST_WIDENING = 4  # a lane that keeps a stripe reads more units at once, but holds what it has fetched of them
 
 
 def balance(sizes: np.ndarray, num_lanes: int) -> list[list[int]]:
@@ -38,38 +41,43 @@ def _stagger(lane: int) -> int:
 class Deal:
     """A lane's *hand* is its units for one epoch, and a *group* is those that it reads together.
 
-    `key` is None for file order.
+    Where the grid has stripes, that many neighbouring lanes share a hand. `key` is None for file order.
     """
 
-    def __init__(self, units: Units, num_lanes: int, buffer_bytes: int, slice_bytes: int, key: int | None) -> None:
+    def __init__(self, units: Units, grid: Grid, key: int | None) -> None:
         self._num_units = len(units)
         self._sizes = units.sizes
-        self._num_lanes = num_lanes
-        self._buffer_bytes = buffer_bytes
+        self._stripes = grid.stripes
+        self._num_hands = grid.num_lanes // grid.stripes
+        self._buffer_bytes = buffer_bytes = grid.buffer_bytes * min(grid.stripes, _MOST_WIDENING)
         self._key = key
         mean_bytes = max(1, units.text_bytes / len(units))
         self._group_units = int(np.clip(round(buffer_bytes / mean_bytes), 1, _MOST_GROUPED_UNITS))
         # A buffer of few slices or units is not to be cut shorter still.
-        self._is_staggered = buffer_bytes >= 4 * slice_bytes and self._group_units >= 8
+        self._is_staggered = grid.buffer_bytes >= 4 * grid.slice_bytes and self._group_units >= 8
         self.side_by_side = 1  # how many units a lane reads at once
         if self._sizes is not None and key is not None:
-            self.side_by_side = int(np.clip(_OPEN_UNITS // num_lanes, 2, 8))
-            self._hands = balance(self._sizes, num_lanes)
+            self.side_by_side = int(np.clip(_OPEN_UNITS // grid.num_lanes, 2, 8))
+            self._hands = balance(self._sizes, self._num_hands)
 
     def groups(self, lane: int, epoch: int, first_group: int = 0) -> Iterator[list[int]]:
         if self._sizes is None:
             return self._even_groups(lane, epoch, first_group)
         return iter(self._uneven_groups(lane, epoch, self._sizes)[first_group:])
 
+    def stripe(self, lane: int, epoch: int) -> Stripe:
+        return Stripe((lane + epoch) % self._stripes, self._stripes)
+
     def _in_file_order(self, lane: int) -> range:
-        return range(self._num_units * lane // self._num_lanes, self._num_units * (lane + 1) // self._num_lanes)
+        hand = lane // self._stripes
+        return range(self._num_units * hand // self._num_hands, self._num_units * (hand + 1) // self._num_hands)
 
     def _even_groups(self, lane: int, epoch: int, first_group: int) -> Iterator[list[int]]:
         """The hand is every so many places of a permutation, which needs no memory."""
         if self._key is None:
             places = self._in_file_order(lane)
         else:
-            places = range((lane - epoch) % self._num_lanes, self._num_units, self._num_lanes)
+            places = range((lane // self._stripes - epoch) % self._num_hands, self._num_units, self._num_hands)
         key = keyed.key(self._key, epoch)
         for start, stop in pairwise(self._group_edges(lane, len(places))[first_group:]):
             if self._key is None:
@@ -89,7 +97,7 @@ class Deal:
         if self._key is None:
             units = list(self._in_file_order(lane))
         else:
-            hand = self._hands[(lane + epoch) % self._num_lanes]
+            hand = self._hands[(lane // self._stripes + epoch) % self._num_hands]
             key = keyed.key(keyed.key(self._key, epoch), lane)
             units = [hand[place] for place in keyed.permutation(key, len(hand))]
         groups: list[list[int]] = []

@@ -5,25 +5,29 @@ resuming: one buffer a lane.
 """
 
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import count, islice
 from typing import NamedTuple, Self, TypeVar
 
+import msgspec
 import numpy as np
 
 from streampack.core import keyed
-from streampack.core.tokens import Tokens
+from streampack.core.tokens import DOCUMENT, PADDING, Tokens
 from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import nothing_kept
-from streampack.errors import DataError
+from streampack.errors import DataError, StreampackError
 from streampack.lanes import buffers
-from streampack.lanes.cursor import SliceStart
+from streampack.lanes.buffers import Filling
+from streampack.lanes.choice import LEAST_SLICE_ROWS, rows_bytes
+from streampack.lanes.cursor import Change, SliceStart
 from streampack.lanes.deal import Deal
 from streampack.lanes.grid import Grid
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.source import Source
+from streampack.lanes.stages import Course, StageAt
 from streampack.packing.base import PackContext, Packed, TooLong
 from streampack.storage import Reader
 
@@ -48,7 +52,15 @@ class Slice(NamedTuple):
 class _Group(NamedTuple):
     epoch: int
     number: int
-    units: list[Iterator[DocumentChunk]]  # opened, so that their remote reads have begun
+    filling: Filling  # begun, so that its remote reads have too
+
+
+class _Shuffled(NamedTuple):
+    """A slice's documents."""
+
+    start: SliceStart
+    documents: DocumentChunk
+    is_lost: bool = False  # they stand for a buffer that can no longer be read as it was
 
 
 @dataclass
@@ -61,6 +73,7 @@ class Lanes:
     shuffle: bool
     epochs: int | None  # None for endless lanes
     rows_per_step: int  # that one lane gives to each of its steps
+    stage_at: StageAt
 
     @classmethod
     def like(cls, lanes: "Lanes") -> Self:
@@ -69,102 +82,161 @@ class Lanes:
 
     @property
     def recipe(self) -> Recipe:
-        return self.source.recipe
+        """Of the first stage."""
+        return self.stage_at(0).recipe
 
     @cached_property
     def _deal(self) -> Deal:
-        grid, key = self.grid, self.key if self.shuffle else None
-        return Deal(self.source.units, grid.num_lanes, grid.buffer_bytes, grid.slice_bytes, key)
+        return Deal(self.source.units, self.grid, self.key if self.shuffle else None)
 
-    def slices(self, lane: int, start: SliceStart, reader: Reader) -> Iterator[Slice]:
-        """The first group's remote reads start at once, and each later one's a group ahead."""
-        groups = _one_ahead(self._groups(lane, start, reader))
-        slices = self._packed(self._shuffled(lane, start, groups, reader), start.tick, reader)
-        return slices if self.epochs else self._never_idle(slices, reader)
+    def slices(
+        self, lane: int, start: SliceStart, reader: Reader, changes: Sequence[Change] = (), tick: int = 0
+    ) -> Iterator[Slice]:
+        """The lane stands at `tick`. The first group's remote reads start at once, and later ones a group ahead."""
+        course = Course(self.stage_at, start, changes)
+        groups = _one_ahead(self._groups(lane, start, course, reader))
+        slices = self._packed(self._shuffled(lane, start, groups, course, reader), start.tick, tick, course, reader)
+        return slices if self.epochs else self._never_idle(slices, course, reader)
 
-    def _groups(self, lane: int, start: SliceStart, reader: Reader) -> Iterator[_Group]:
+    def _groups(self, lane: int, start: SliceStart, course: Course, reader: Reader) -> Iterator[_Group]:
         epochs = range(start.epoch, self.epochs) if self.epochs else count(start.epoch)
+        filters = self.stage_at(course.first_filled_in).filters
+        given = start.chunks
         for epoch in epochs:
             first = start.group if epoch == start.epoch else 0
+            stripe = self._deal.stripe(lane, epoch)
             for number, units in enumerate(self._deal.groups(lane, epoch, first), first):
-                opened = [self.source.documents.open(unit, reader, self.grid.order) for unit in units]
-                yield _Group(epoch, number, opened)
+                filling = Filling(self.source, units, self._deal.side_by_side, stripe, self.grid.order, reader)
+                filling.begin(given, filters)
+                yield _Group(epoch, number, filling)
+                given = ()
 
     def _shuffled(
-        self, lane: int, start: SliceStart, groups: Iterator[_Group], reader: Reader
-    ) -> Iterator[tuple[SliceStart, DocumentChunk]]:
-        """Each slice's documents, from `start` on."""
+        self, lane: int, start: SliceStart, groups: Iterator[_Group], course: Course, reader: Reader
+    ) -> Iterator[_Shuffled]:
+        """From `start` on."""
+        wanted = (start.epoch, start.group, start.buffer)
         for group in groups:
-            filled = buffers.fill(self.source, group.units, self.grid.buffer_bytes, self._deal.side_by_side)
-            for number, buffer in enumerate(_timed(filled, reader)):
+            for number in count(start.buffer if group.filling.given else 0):
                 here = (group.epoch, group.number, number)
-                wanted = (start.epoch, start.group, start.buffer)
-                if here < wanted:
-                    continue
-                pending = self.slices_of(buffer, keyed.key(self.key, lane, *here))
-                buffer.documents.clear()  # so that each slice's text is freed once it is tokenized
-                for index in range(len(pending)):
-                    documents = pending.popleft()
-                    if here > wanted or index >= start.slice:
-                        yield SliceStart(*here, index), documents
+                stage = course.now if here > wanted else course.first_filled_in
+                given = group.filling.given
+                buffer, is_lost = self._fill(group.filling, stage, course, reader)
+                if buffer is None:
+                    break
+                if is_lost:
+                    yield _Shuffled(SliceStart(*here), buffer, is_lost)
+                elif here >= wanted:  # a version 1 cursor does not count chunks, so its group is read from the start
+                    pending = self.slices_of(buffer, keyed.key(self.key, lane, *here))
+                    buffer.documents.clear()  # so that each slice's text is freed once it is tokenized
+                    for index in range(len(pending)):
+                        documents = pending.popleft()
+                        if here > wanted or index >= start.slice:
+                            yield _Shuffled(SliceStart(*here, index, 0, given, stage), documents)
+                if group.filling.has_ended:
+                    break
+
+    def _fill(self, filling: Filling, stage: int, course: Course, reader: Reader) -> tuple[DocumentChunk | None, bool]:
+        """The next buffer, and whether it is lost: begun before a file was excluded that cannot be read now."""
+        given, latest = filling.given, self.stage_at(course.last).filters
+        with reader.timing("read"):
+            try:
+                return filling.fill(self.grid.buffer_bytes, self.stage_at(stage).filters), False
+            except StreampackError as error:
+                if not (error.unreadable and latest.excludes(error.unreadable)):
+                    raise
+            filling.begin(given, latest)
+            return filling.fill(self.grid.buffer_bytes, latest) or DocumentChunk.join([]), True
 
     def slices_of(self, buffer: DocumentChunk, key: int) -> deque[DocumentChunk]:
         return buffers.cut_into_slices(buffers.shuffle(buffer, key) if self.shuffle else buffer, self.grid.slice_bytes)
 
-    def _packed(self, slices: Iterator[tuple[SliceStart, DocumentChunk]], tick: int, reader: Reader) -> Iterator[Slice]:
-        for start, chunk in slices:
+    def _least_slice_bytes(self, recipe: Recipe) -> int:
+        """The grid's slices suit the source's first recipe. For a later one with longer rows, several are joined."""
+        if recipe.packing.suits_any_seq_len or recipe.fingerprint == self.source.recipe.fingerprint:
+            return 0
+        return min(recipe.packing.slice_bytes(recipe.spec), rows_bytes(recipe, LEAST_SLICE_ROWS))
+
+    def _packed(
+        self, shuffled: Iterator[_Shuffled], tick: int, standing: int, course: Course, reader: Reader
+    ) -> Iterator[Slice]:
+        passed_over = Counter[str]()  # which the next slice carries
+        while True:
             reader.check()
-            found = Slice(
-                start._replace(tick=tick), self.pack(chunk, tick, reader), chunk.counts, int(chunk.sizes.sum())
-            )
+            course.now = course.number_at(tick)
+            recipe = self.stage_at(course.now).recipe
+            parts = _at_least(shuffled, self._least_slice_bytes(recipe))
+            if not parts:
+                return
+            start = parts[0].start._replace(tick=tick, packed_in=course.now)
+            chunk = DocumentChunk.join([part.documents for part in parts]) if parts[1:] else parts[0].documents
+            if any(part.is_lost for part in parts):
+                passed_over["passed_over_documents"] += len(chunk.documents)
+                tick = max(tick, standing)
+                continue
+            del parts
+            packed = self.pack(chunk, start, recipe, reader)
+            chunk.counts.update(passed_over)
+            passed_over.clear()
+            length = course.cut(tick, tick + len(packed)) - tick
+            if length < len(packed):
+                rest = packed[length:]
+                passed_over["passed_over_documents"] += int(np.count_nonzero(rest & DOCUMENT))
+                passed_over["passed_over_tokens"] += int(np.count_nonzero(rest & PADDING == 0))
+                packed = packed[:length]
+            found = Slice(start, packed, chunk.counts, int(chunk.sizes.sum()))
             tick = found.stop
             chunk.documents.clear()
             yield found
 
-    def tokenize(self, chunk: DocumentChunk) -> tuple[Tokens, np.ndarray]:
-        return self.recipe.tokenize(chunk.documents, chunk.counts)
+    def tokenize(self, chunk: DocumentChunk, recipe: Recipe, epoch: int) -> tuple[Tokens, np.ndarray]:
+        return recipe.tokenize(chunk.documents, chunk.counts, keyed.key(self.key, epoch), chunk.origins)
 
-    def pack(self, chunk: DocumentChunk, tick: int, reader: Reader) -> Packed:
+    def pack(self, chunk: DocumentChunk, start: SliceStart, recipe: Recipe, reader: Reader) -> Packed:
         if not chunk.documents:
             return np.empty(0)
         with reader.timing("tokenize"):
-            tokens, owners = self.tokenize(chunk)
-        context = PackContext(chunk.counts, tick, self.rows_per_step, self.key)
+            tokens, owners = self.tokenize(chunk, recipe, start.epoch)
+        context = PackContext(chunk.counts, start.tick, self.rows_per_step, self.key)
         try:
             with reader.timing("pack"):
-                return self.recipe.packing.pack(tokens, self.recipe.spec, context)
+                return recipe.packing.pack(tokens, recipe.spec, context)
         except TooLong as error:
             where = ", ".join(self.source.documents.locate(int(chunk.origins[owners[error.index]]), reader))
             raise DataError(
-                f"{where}: it has {error.length:,} tokens, and a row has room for {self.recipe.spec.room:,}. "
+                f"{where}: it has {error.length:,} tokens, and a row has room for {recipe.spec.room:,}. "
                 "Raise `seq_len`, or choose another `overflow`."
             ) from None
 
-    def _never_idle(self, slices: Iterator[Slice], reader: Reader) -> Iterator[Slice]:
+    def _never_idle(self, slices: Iterator[Slice], course: Course, reader: Reader) -> Iterator[Slice]:
         """An endless lane must not wait for ever on a corpus that gives nothing."""
         fruitless = Counter[str]()
-        first_epoch = None
+        first_epoch = None  # of the present run of empty slices
+        vouched_stage = None
         for found in slices:
             yield found
-            if found.stop > 0:
-                break
-            fruitless.update(found.counts)
-            if fruitless["records"] > _MOST_FRUITLESS_RECORDS:
-                raise nothing_kept(fruitless, self.source.description)
-            if first_epoch not in (None, found.start.epoch):
-                self._require_any(reader)
-                break
-            first_epoch = found.start.epoch
-        yield from slices
+            if len(found.packed):
+                fruitless.clear()
+                first_epoch = None
+                if found.start.filled_in == course.now:
+                    vouched_stage = course.now
+            elif vouched_stage != course.now:
+                fruitless.update(found.counts)
+                if fruitless["records"] > _MOST_FRUITLESS_RECORDS:
+                    raise nothing_kept(fruitless, self.source.description)
+                if first_epoch not in (None, found.start.epoch):
+                    self._require_any(course.now, reader)
+                    vouched_stage = course.now
+                first_epoch = found.start.epoch
 
-    def _require_any(self, reader: Reader) -> None:
+    def _require_any(self, stage: int, reader: Reader) -> None:
         counts = Counter[str]()
-        once = replace(self, epochs=1)
-        for lane in range(self.grid.num_lanes):
-            for found in once.slices(lane, SliceStart(), reader):
-                if len(found.packed):
-                    return
-                counts.update(found.counts)
+        grid = msgspec.structs.replace(self.grid, columns=1, depth=1, stripes=1)
+        once = replace(self, grid=grid, epochs=1)
+        for found in once.slices(0, SliceStart(filled_in=stage, packed_in=stage), reader):
+            if len(found.packed):
+                return
+            counts.update(found.counts)
         raise nothing_kept(counts, self.source.description)
 
 
@@ -193,19 +265,27 @@ class OpenLane:
             return None, list(self._held)
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces), list(self._held)
 
+    def start_before(self, tick: int) -> SliceStart | None:
+        """Of the latest slice at hand that starts before it."""
+        return next((found.start for found in reversed(self._held) if found.start.tick < tick), None)
+
     def _drop_before(self, tick: int) -> None:
         """An empty slice at that very tick stays, for its counts."""
         while self._held and self._held[0].stop <= tick and self._held[0].start.tick < tick:
             self._held.popleft()
 
 
-def _timed(filled: Iterator[DocumentChunk], reader: Reader) -> Iterator[DocumentChunk]:
-    while True:
-        with reader.timing("read"):
-            buffer = next(filled, None)
-        if buffer is None:
-            return
-        yield buffer
+def _at_least(shuffled: Iterator[_Shuffled], num_bytes: int) -> list[_Shuffled]:
+    """One, or as many as hold that much. A smaller corpus is not read round and round for it."""
+    parts = list(islice(shuffled, 1))
+    while num_bytes and parts and (num_bytes := max(0, num_bytes - int(parts[-1].documents.sizes.sum()))):
+        following = next(shuffled, None)
+        if following is None:
+            break
+        parts.append(following)
+        if following.start.epoch > parts[0].start.epoch:
+            break
+    return parts
 
 
 def _one_ahead(items: Iterator[T]) -> Iterator[T]:

@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeGuard
 
+import msgspec
 import numpy as np
 
-from streampack.config import Config
+from streampack.config import Config, SourceConfig
 from streampack.core import fingerprints, keyed
 from streampack.core.tokens import ID_MASK, Tokens
 from streampack.errors import ConfigError
-from streampack.objectives import Objective
+from streampack.objectives import Causal, Objective
 from streampack.packing import Packing, RowSpec
+from streampack.packing.best_fit import BestFit
 from streampack.tokenize import Tokenizer, load_tokenizer
+
+_BATCH_OPTIONS = ("isolate", "shift", "loss_on_special", "token_type_ids", "ignore_index")
 
 
 def tokenizer_of(config: Config) -> Tokenizer:
@@ -34,9 +38,19 @@ class Recipe:
     spec: RowSpec
 
     @classmethod
-    def fit(cls, config: Config, tokenizer: Tokenizer) -> "Recipe":
-        objective, packing = config.objective, config.packing
-        spec = packing.adapt(objective.adapt(_row_spec(config, tokenizer), packing, tokenizer))
+    def fit(
+        cls, config: Config, tokenizer: Tokenizer, source: SourceConfig | None, packing: Packing, seq_len: int
+    ) -> "Recipe":
+        """`packing` and `seq_len` are the stream's at some step. With no source, it is the stream's own recipe."""
+        objective = _objective_of(source, config.objective)
+        own_packing = source.packing if source else None
+        if own_packing is None and not objective.adds_bos_and_eos and not packing.keeps_documents_whole:
+            own_packing = BestFit() if objective is not config.objective else None
+        if own_packing:
+            if own_packing.needs_fixed_batch or (packing.has_one_document_a_row and own_packing != packing):
+                raise ConfigError(f"a source cannot have the packing `{own_packing.kind}` in a `{packing.kind}` stream")
+            packing = own_packing
+        spec = packing.adapt(objective.adapt(_row_spec(config, objective, tokenizer, seq_len), packing, tokenizer))
         needs_room = spec.style == "row" or not packing.suits_any_seq_len
         if needs_room and spec.room < 1:
             raise ConfigError(f"seq_len={spec.seq_len} leaves no room for text between BOS and EOS; raise it")
@@ -46,16 +60,16 @@ class Recipe:
     def ticks_per_row(self) -> int:
         return self.packing.ticks_per_row(self.spec)
 
-    @property
-    def isolates_segments(self) -> bool:
-        """Whether a row may hold several documents, which its batch asks the model to keep apart."""
-        return self.objective.isolates and not self.packing.has_one_document_a_row
+    def tokenize(
+        self, documents: list[bytes], counts: Counter[str], key: int = 0, origins: np.ndarray | None = None
+    ) -> tuple[Tokens, np.ndarray]:
+        """The token sequences that are not empty, and the document of each. Draws go by `key` and `origins`."""
+        places = np.arange(len(documents)) if origins is None else origins
 
-    def tokenize(self, documents: list[bytes], counts: Counter[str]) -> tuple[Tokens, np.ndarray]:
-        """The token sequences that are not empty, and the document of each."""
-        tokens = self.packing.tokenize(
-            documents, lambda texts: self.objective.encode(texts, self.tokenizer, self.spec, counts)
-        )
+        def encode(texts: list[bytes]) -> Tokens:
+            return self.objective.encode_drawing(texts, self.tokenizer, self.spec, counts, key, places)
+
+        tokens = self.packing.tokenize(documents, encode)
         kept = tokens.lengths.nonzero()[0]
         owners = kept if tokens.owners is None else tokens.owners[kept]
         if len(kept) < len(tokens.lengths):
@@ -81,9 +95,24 @@ def _is_token(given: object) -> TypeGuard[int | str]:
     return given is not None and not isinstance(given, bool)
 
 
-def _row_spec(config: Config, tokenizer: Tokenizer) -> RowSpec:
+def _objective_of(source: SourceConfig | None, shared: Objective) -> Objective:
+    """A source's own says how its records become tokens. The stream's builds the batches, which mix sources."""
+    own = source.objective if source else None
+    if own is None:
+        return shared
+    if not (isinstance(own, Causal) and isinstance(shared, Causal)):
+        raise ConfigError("a source may have its own objective only among `causal` and `chat`, which share batches")
+    for name in _BATCH_OPTIONS:
+        if getattr(own, name) not in (getattr(shared, name), getattr(Causal(), name)):
+            raise ConfigError(f"`{name}` is the same for a whole batch: set it in the stream's objective")
+    return msgspec.structs.replace(own, **{name: getattr(shared, name) for name in _BATCH_OPTIONS})
+
+
+def _row_spec(config: Config, objective: Objective, tokenizer: Tokenizer, seq_len: int) -> RowSpec:
     def find(role: str, is_usual: bool) -> int | None:
         given = getattr(config, role)
+        if role != "pad" and not is_usual and not objective.adds_bos_and_eos and objective is not config.objective:
+            return None  # those of the stream are for its other sources
         if given is False or (given is None and not is_usual):
             return None
         found = tokenizer.resolve(role, given if _is_token(given) else None, role)
@@ -91,10 +120,10 @@ def _row_spec(config: Config, tokenizer: Tokenizer) -> RowSpec:
             raise ConfigError(f"the tokenizer names no {role.upper()} token: set `{role}` to one, or to false")
         return found
 
-    is_usual = config.objective.adds_bos_and_eos
+    is_usual = objective.adds_bos_and_eos
     bos = find("bos", is_usual and bool(tokenizer.template.prefix))
     eos = find("eos", is_usual)
     # Padding is known by its position, so any id will do.
     candidates = (find("pad", "pad" in tokenizer.roles), eos, tokenizer.roles.get("eos"), 0)
     pad = next(token for token in candidates if token is not None)
-    return RowSpec(config.seq_len, bos, eos, pad)
+    return RowSpec(seq_len, bos, eos, pad)

@@ -6,7 +6,9 @@ from functools import partial
 import numpy as np
 
 from streampack.config import SourceConfig
+from streampack.core import fingerprints, keyed
 from streampack.corpus import Documents, Units, find_inputs
+from streampack.corpus.filters import Filters
 from streampack.corpus.fingerprint import closer_look, reading_fingerprint
 from streampack.corpus.splits import split_interval
 from streampack.errors import ConfigError
@@ -29,9 +31,16 @@ class Source:
 
     @classmethod
     def open(
-        cls, name: str, config: SourceConfig, recipe: Recipe, in_order: bool, checksum_bytes: float, reader: Reader
+        cls,
+        name: str,
+        config: SourceConfig,
+        recipe: Recipe,
+        in_order: bool,
+        checksum_bytes: float,
+        later: Filters,
+        reader: Reader,
     ) -> "Source":
-        """It is known by every byte if it has at most `checksum_bytes`, and else by samples."""
+        """It is known by every byte if it has at most `checksum_bytes`, and else by samples. Phases add `later`."""
         path, objective, tokenizer = config.path, recipe.objective, recipe.tokenizer
         if isinstance(path, str) and path.startswith(SYNTHETIC):
             path = Synthetic(path, np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.controls.values())))
@@ -45,20 +54,31 @@ class Source:
         to_document = partial(objective.document, tokenizer=tokenizer)
         fields = objective.fields(config.text_field)
         documents = Documents(
-            units,
-            config,
-            fields,
-            objective.reads_text_only,
-            to_document,
-            objective.plain_documents,
-            _vocabulary(recipe),
+            units=units,
+            reading=config,
+            fields=fields,
+            is_text=objective.reads_text_only,
+            to_document=to_document,
+            to_documents=objective.plain_documents,
+            vocabulary=_vocabulary(recipe),
+            filtered_later=tuple(field for field, _, _ in later.where),
         )
-        fingerprint = reading_fingerprint(units, config) | closer_look(documents, checksum_bytes, reader)
+        fingerprint = reading_fingerprint(units, config) | closer_look(
+            documents, checksum_bytes, bool(later.exclude), reader
+        )
+        is_own = config.packing or config.objective
+        fingerprint[fingerprints.RECIPE] = keyed.digest(recipe.fingerprint)[:8] if is_own else "-"
         return cls(name, config, recipe, documents, fingerprint)
 
     @property
     def units(self) -> Units:
         return self.documents.units
+
+    @property
+    def extent(self) -> tuple[int, int]:
+        """Its files and their bytes, by which an error can say how two corpora differ."""
+        inputs = self.units.inputs
+        return len(inputs), sum(one.file.size if one.file else one.text_bytes for one in inputs)
 
     @property
     def description(self) -> str:

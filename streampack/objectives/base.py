@@ -100,6 +100,18 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         tokens.owners = np.repeat(np.arange(len(documents)), lengths_of(sequences))
         return tokens
 
+    def encode_drawing(
+        self,
+        documents: list[bytes],
+        tokenizer: Tokenizer,
+        spec: RowSpec,
+        counts: Counter[str],
+        key: int,
+        origins: np.ndarray,
+    ) -> Tokens:
+        """For one that makes random choices. A document's draws depend on the epoch's `key` and on its origin."""
+        return self.encode(documents, tokenizer, spec, counts)
+
     def mask_windows(self, spec: RowSpec, tokenizer: Tokenizer) -> dict[str, int | None] | None:
         """None if a batch needs no 4D mask; empty if it needs one; else each kind of layer's reach."""
         return None

@@ -1,18 +1,23 @@
 """Next-token prediction, with each segment isolated the way transformers expects."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
+import msgspec
 import numpy as np
 
-from streampack.core.tokens import CONTEXT, ID_MASK, PADDING, SEGMENT, SPECIAL, are_long, distinct, ranges
-from streampack.objectives import base
+from streampack.core import fingerprints, keyed
+from streampack.core.tokens import CONTEXT, ID_MASK, PADDING, SEGMENT, SPECIAL, Tokens, are_long, distinct, ranges
+from streampack.errors import ConfigError
+from streampack.objectives import base, fim
 from streampack.objectives.base import Arrays, Objective, RowKeys
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
 
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 _COUNTING = np.arange(1 << 17)
 
 
@@ -24,13 +29,57 @@ class Causal(Objective, tag="causal", frozen=True):
     shift: bool = False
     loss_on_special: bool = True
     token_type_ids: bool = False
+    fim: Share = 0
+    fim_suffix_first: Share = 0.5
+    fim_tokens: tuple[str | int, str | int, str | int] | None = None
+
+    def fingerprint(self) -> dict[str, str]:
+        return (
+            {fingerprints.FIM: keyed.digest(self.fim, self.fim_suffix_first, self.fim_tokens)[:8]} if self.fim else {}
+        )
 
     @property
     def isolates(self) -> bool:
         return self.isolate
 
     def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
+        if self.fim:
+            if not self.reads_text_only or packing.cuts_text:
+                raise ConfigError("`fim` is for plain documents, and a packing other than `sentences`")
+            fim.sentinels(tokenizer, self.fim_tokens)
         return replace(spec, extra_column="next token") if self.shift else spec
+
+    def encode_drawing(
+        self,
+        documents: list[bytes],
+        tokenizer: Tokenizer,
+        spec: RowSpec,
+        counts: Counter[str],
+        key: int,
+        origins: np.ndarray,
+    ) -> Tokens:
+        if not self.fim:
+            return self.encode(documents, tokenizer, spec, counts)
+        draws = fim.draws(key, origins).tolist()
+        pieces: list[bytes] = []
+        for document, (chance, _, *cuts) in zip(documents, draws, strict=True):
+            pieces += fim.thirds(document, cuts) if chance < self.fim and type(document) is bytes else [document]
+        tokens = self.encode(pieces, tokenizer, spec, counts)
+        if len(tokens.lengths) != len(pieces):
+            raise ConfigError("`fim` cannot take records that hold several documents")
+        encoded = iter(tokens.split())
+        sentinels = fim.sentinels(tokenizer, self.fim_tokens)
+        sequences = []
+        for document, (chance, order, *cuts) in zip(documents, draws, strict=True):
+            ids = next(encoded)
+            if chance < self.fim:
+                if type(document) is bytes:
+                    parts = [ids, next(encoded), next(encoded)]
+                else:  # it is already tokenized
+                    parts = np.split(ids, [int(cut * (len(ids) + 1)) for cut in sorted(cuts)])
+                ids = fim.rearranged(parts, sentinels, order < self.fim_suffix_first)
+            sequences.append(ids)
+        return Tokens.join(sequences)
 
     def batches(
         self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys

@@ -102,6 +102,7 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
 
     keeps_documents_whole: ClassVar[bool] = False
     has_one_document_a_row: ClassVar[bool] = False
+    cuts_text: ClassVar[bool] = False  # whether it tokenizes a document in pieces
     rows_overlap: ClassVar[bool] = False
     suits_any_seq_len: ClassVar[bool] = False  # whether its ticks are the same whatever the rows' length
 

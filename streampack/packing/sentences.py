@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import pairwise
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -30,6 +30,7 @@ _MOST_CLOSERS = 3
 class Sentences(Packing, tag="sentences", frozen=True):
     """A row ends where a sentence does."""
 
+    cuts_text: ClassVar[bool] = True
     unit: Literal["sentence", "line"] = "sentence"
     across_documents: bool = True
 

@@ -13,9 +13,10 @@ from streampack.objectives.base import RowKeys, inputs_and_labels
 
 def delivered_batches(delivery: Delivery) -> Iterator[Batch]:
     setup = delivery.stream.setup
+    recipe = delivery.stream.recipe_at(delivery.plan.step)
     names = [*(source.name for source in setup.sources), None]
     steps = delivery.steps[:: setup.config.batch_size].tolist()
-    return build_batches(setup.recipe, delivery.rows, delivery.row_keys, steps, names, delivery.sources, delivery)
+    return build_batches(recipe, delivery.rows, delivery.row_keys, steps, names, delivery.sources, delivery)
 
 
 def build_batches(

@@ -11,7 +11,7 @@ from streampack.runtime.shared_memory import lack_of_shared_memory, try_to_share
 from streampack.schedule.state import State
 
 _HEADER_BYTES = 24
-_CURSOR_BYTES = 64
+_CURSOR_BYTES = 128
 _SPARE_BYTES = 1 << 20  # for a state that has more lanes than the dataset began with
 _NUMBER, _SIZE, _WORKERS_RAN = range(3)
 

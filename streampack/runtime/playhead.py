@@ -152,6 +152,7 @@ class Playhead:
 
     def _batches(self, progress: Progress, producing: Producing, turn: Turn | None) -> Generator[Batch, None, None]:
         stream = progress.stream
+        self.setup.check_phases(stream.start)
         with ExitStack() as running:
             if self.held:
                 batches = held.repeated(self.held, stream)

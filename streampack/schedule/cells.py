@@ -3,7 +3,12 @@
 Slot j of step t, in a global batch of B rows, belongs to the cell in column j * columns // B, at
 depth t % depth. In an endless stream a cell is simply its lane. In a finite pass, a cell whose lane has
 ended takes over rows from others.
+
+Where the columns do not divide B, the lanes keep their order along the slots, and those that a slot straddles
+take it in rotation. So all drain at the same rate, and a rank needs no lane that it did not have.
 """
+
+from math import gcd
 
 import numpy as np
 
@@ -30,11 +35,22 @@ class Cells:
         """[steps, slots]: the cell that fills each."""
         depths = self.depths[sources]
         columns = slots * self.columns[sources] // size
-        return np.asarray(self._firsts[sources] + columns * depths + steps[:, None] % depths)
+        lanes = columns * depths + steps[:, None] % depths
+        if (size % self.columns).any():
+            num_lanes = self.columns[sources] * depths
+            period = num_lanes // np.gcd(num_lanes, size)
+            in_rotation = (slots * period + steps[:, None] % period) * num_lanes // (size * period)
+            lanes = np.where(size % self.columns[sources], in_rotation, lanes)
+        return np.asarray(self._firsts[sources] + lanes)
 
     def rows_given(self, first_step: int, stop_step: int, size: int) -> np.ndarray:
         """How many rows each cell of a lone grid gives in these steps."""
         (columns,), (depth,) = self.columns, self.depths
+        if size % columns:
+            levels = np.arange(len(self) // gcd(len(self), size))
+            cells = self.of_slots(0, levels, np.arange(size), size)
+            num_steps = divide_up(stop_step - levels, len(levels)) - divide_up(first_step - levels, len(levels))
+            return np.bincount(cells.ravel(), np.repeat(num_steps, size), len(self)).astype(np.int64)
         levels = np.arange(depth)
         num_steps = divide_up(stop_step - levels, depth) - divide_up(first_step - levels, depth)
         return np.tile(num_steps * (size // columns), columns)

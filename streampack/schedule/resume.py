@@ -1,5 +1,6 @@
 """Take up a saved state, if it is a state of this stream."""
 
+import json
 from itertools import zip_longest
 
 from msgspec.structs import replace
@@ -26,8 +27,38 @@ def resumed(setup: Setup, state: State) -> State:
         raise StateError(f"with this state, {error}") from None
     _check_position(setup, state, timeline)
     sources = _resumed_sources(setup, state, timeline)
+    _refuse_overridden_edits(setup, state, timeline, [name for name in sources if name not in state.sources])
     shapes = timeline.shapes_until(state.step)
-    return replace(state, shapes=shapes, settings=ours, sources=sources, skip_steps=timeline.skips)
+    return replace(
+        state,
+        shapes=shapes,
+        settings=ours,
+        sources=sources,
+        overridden=setup.overridden(timeline, state.steps_begun),
+        skip_steps=timeline.skips,
+    )
+
+
+def _refuse_overridden_edits(setup: Setup, state: State, timeline: Timeline, added: list[str]) -> None:
+    """An edit to a setting that a phase has taken the place of would do nothing."""
+    step, ours = state.steps_begun, setup.overridden(timeline, state.steps_begun)
+    edited = [name for name in ours if state.overridden.get(name, ours[name]) != ours[name]]
+    planned = {name for _, phase in timeline.phases for name in phase.weights or ()}
+    is_renamed = len(setup.sources) <= len(state.sources) and not state.sources.keys() <= set(setup.weights)
+    for name in [] if is_renamed else added:
+        if name not in planned and ours.get(f"the weight of {name!r}"):
+            edited.append(f"the weight of {name!r}")
+    now = [phase for start, phase in timeline.phases if start == step]
+    for name in edited:
+        setting = name if name in ("global_batch_size", "seq_len") else "weights"
+        if not any(getattr(phase, setting) for phase in now):
+            value = (
+                {source.name: source.config.weight for source in setup.sources} if setting == "weights" else ours[name]
+            )
+            raise StateError(
+                f"{name} was edited, but a phase that has begun overrides it. For it to take effect, add the phase "
+                f"{json.dumps({'step': step, setting: value})}, in its place among the others."
+            )
 
 
 def _check_position(setup: Setup, state: State, timeline: Timeline) -> None:
@@ -61,7 +92,7 @@ def _resumed_sources(setup: Setup, state: State, timeline: Timeline) -> dict[str
             sources[source.name] = setup.unstarted(source, timeline, state.step)
             num_added += 1
         else:
-            sources[source.name] = _resumed_source(setup, source, saved, timeline, state.step)
+            sources[source.name] = _resumed_source(setup, source, saved)
     has_changed = num_added > 0 or len(sources) > len(setup.sources)
     if num_added == len(setup.sources) or (setup.config.epochs and has_changed):
         raise StateError(f"the state was saved with other data: its sources are {list(state.sources)}")
@@ -76,28 +107,34 @@ def _take_renamed(setup: Setup, source: Source, saved: dict[str, SourceState]) -
     return None
 
 
-def _resumed_source(setup: Setup, source: Source, saved: SourceState, timeline: Timeline, step: int) -> SourceState:
+def _resumed_source(setup: Setup, source: Source, saved: SourceState) -> SourceState:
     label = f" for source {source.name!r}" if len(setup.sources) > 1 else ""
     ours = source.fingerprint
     theirs = dict(zip_longest(ours, saved.fingerprint, fillvalue=""))
     required = list(ours)[: fingerprints.NUM_REQUIRED]
     known_to_both = [name for name in ours if ours[name] and theirs[name]]
     for names in (required, known_to_both):  # if the first differ, so do the others, which would only confuse
-        _require_same({name: theirs[name] for name in names}, {name: ours[name] for name in names}, label)
+        ours_now, theirs_then = ({name: one[name] for name in names} for one in (ours, theirs))
+        _require_same(theirs_then, ours_now, label, _difference(saved.extent, source.extent))
     grid = saved.grid
     if setup.config.lanes not in (None, (grid.columns, grid.depth)):
         raise StateError(f"the state has lanes={(grid.columns, grid.depth)}{label}; leave `lanes` out")
-    for shape in timeline.shapes_from(step):
-        if shape.global_batch_size % grid.columns:
-            raise StateError(
-                f"global_batch_size={shape.global_batch_size} is not a multiple of {grid.columns}, the number "
-                f"of columns in the state's grid{label}. Choose one that is."
-            )
     # What could not be looked at here, such as the bytes of a remote copy, is still as the state says.
-    return replace(saved, fingerprint=[ours[name] or theirs[name] for name in ours])
+    return replace(saved, fingerprint=[ours[name] or theirs[name] for name in ours], extent=source.extent)
 
 
-def _require_same(theirs: dict[str, str], ours: dict[str, str], label: str = "") -> None:
+def _difference(was: tuple[int, int] | None, now: tuple[int, int]) -> str:
+    if was is None:
+        return ""
+    if was == now:
+        return f" It had the same {now[0]:,} files and {now[1]:,} bytes, so their content or order has changed."
+    return (
+        f" It had {was[0]:,} files of {was[1]:,} bytes, and now there are {now[0]:,} of {now[1]:,}. "
+        "`streampack index` pins a list of files, so that one that comes later changes nothing."
+    )
+
+
+def _require_same(theirs: dict[str, str], ours: dict[str, str], label: str = "", difference: str = "") -> None:
     differing = [name for name in theirs | ours if theirs.get(name) != ours.get(name)]
     if not differing:
         return
@@ -107,5 +144,5 @@ def _require_same(theirs: dict[str, str], ours: dict[str, str], label: str = "")
         "go back to what it was saved with, or start anew without it."
     )
     if fingerprints.DATA in differing:
-        message += ' If it read a whole folder whose files are named for splits, set `split` to "all".'
+        message += difference + ' If it read a whole folder whose files are named for splits, set `split` to "all".'
     raise StateError(message)

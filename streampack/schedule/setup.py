@@ -7,17 +7,21 @@ from msgspec.structs import replace
 from streampack.config import Config
 from streampack.config.schema import MAX_GLOBAL_BATCH_SIZE
 from streampack.core import fingerprints, keyed, naming
+from streampack.corpus.filters import is_named
 from streampack.corpus.fingerprint import MOST_CHECKSUM_BYTES
 from streampack.corpus.overlap import refuse_overlap
 from streampack.errors import ConfigError
 from streampack.lanes import count
-from streampack.lanes.grid import choose_grid
+from streampack.lanes.choice import choose_grid
+from streampack.lanes.grid import Grid
 from streampack.lanes.lane import Lanes
-from streampack.lanes.recipe import Recipe, tokenizer_of
+from streampack.lanes.recipe import tokenizer_of
 from streampack.lanes.source import Source
+from streampack.schedule import budget
+from streampack.schedule.stages import Recipes, Stages
 from streampack.schedule.state import SourceState, State
 from streampack.schedule.steps import Topology
-from streampack.schedule.timeline import StepShape, Timeline
+from streampack.schedule.timeline import StepShape, Timeline, filters_of
 from streampack.storage import Reader
 from streampack.storage.cache import Cache
 
@@ -31,38 +35,84 @@ class Setup:
         self.config = config
         self.topology = Topology(rank, world_size, config.batch_size, threads)
         self._first_shape = StepShape(0, config.global_batch_size or config.batch_size * world_size, config.seq_len)
-        self.check_batch_sizes(Timeline(config, [self._first_shape], 0, []), 0)
+        self.weights = {name: source.weight for name, source in config.sources().items()}
+        first = self._first_timeline()
+        self.check_batch_sizes(first, 0)
         self._counts: dict[str, list[count.LaneCount]] = {}
+        self._grids: dict[tuple[object, ...], Grid] = {}
         self.tokenizer = tokenizer_of(config)
-        self.recipe = Recipe.fit(config, self.tokenizer)  # the stream's own, which builds the batches
+        self._recipes = Recipes(config, self.tokenizer)
+        self.recipe = self._recipes.fit(None, config.packing, config.seq_len)  # the stream's own, before any phase
         self.sources = self._open_sources()
+        self.sizes = budget.Sizes()
+        self._plan_budget(first)
+
+    def _first_timeline(self) -> Timeline:
+        return Timeline(self.config, self.weights, [self._first_shape], 0, [])
 
     def _open_sources(self) -> list[Source]:
         config, sources = self.config, self.config.sources()
         if len(sources) > 1 and naming.is_for_evaluation(config.split):
             refuse_overlap(config.training_sources(), sources)
         checksum_bytes = MOST_CHECKSUM_BYTES / len(sources)
+        opened = []
         with self.reader() as reader:
-            return [
-                Source.open(name, source, self.recipe, not config.shuffle, checksum_bytes, reader)
-                for name, source in sources.items()
-            ]
+            for name, source in sources.items():
+                recipe = self._recipes.fit(source, config.packing, config.seq_len)
+                later = filters_of(config.phases, name)
+                opened.append(Source.open(name, source, recipe, not config.shuffle, checksum_bytes, later, reader))
+        return opened
+
+    def _plan_budget(self, timeline: Timeline) -> None:
+        config = self.config
+        for start, _ in timeline.phases:  # so that a stage that cannot work is refused now, not weeks on
+            for source in self.sources:
+                self.stages(source, timeline)(start)
+        has_end = config.steps or config.num_tokens
+        num_tokens = timeline.tokens_before(self.end_step(timeline)) if has_end else None
+        with self.reader() as reader:
+            self.weights = budget.first_weights(config, self.sources, num_tokens, self.sizes, reader)
+            if config.epochs:
+                return
+            if not has_end:
+                config.num_tokens = max(1, int(sum(self.weights.values())))
+            budget.refuse_excess(self.sources, self.planned_tokens(), self.sizes, reader)
+
+    @property
+    def isolates_segments(self) -> bool:
+        """At any step."""
+        packings = [self.config.packing, *(phase.packing for phase in self.config.phases if phase.packing)]
+        return self.config.objective.isolates and not all(packing.has_one_document_a_row for packing in packings)
+
+    def end_step(self, timeline: Timeline) -> int:
+        """Of an endless stream."""
+        return self.config.steps or timeline.step_after(self.config.num_tokens or 0)
+
+    def planned_tokens(self) -> dict[str, float]:
+        timeline = self._first_timeline()
+        return dict(zip(self.weights, timeline.planned_tokens(self.end_step(timeline)).tolist(), strict=True))
 
     def reader(self) -> Reader:
         config = self.config
         return Reader(Cache(config.cache_dir, int(config.cache_gb * 2**30)) if config.cache_dir else None)
 
     def timeline(self, state: State) -> Timeline:
-        return Timeline(self.config, state.shapes, state.step, [*state.skip_steps, *self.config.skip_steps])
+        skips = [*state.skip_steps, *self.config.skip_steps]
+        return Timeline(self.config, self.weights, state.shapes, state.step, skips)
+
+    def stages(self, source: Source | None, timeline: Timeline) -> Stages:
+        """With no source, the stream's own, whose recipe builds the batches."""
+        return Stages(self._recipes, timeline, source.name if source else "", source.config if source else None)
 
     def lanes(self, state: State) -> list[Lanes]:
         """Of each source."""
-        config, found = self.config, []
+        config, timeline, found = self.config, self.timeline(state), []
         for source in self.sources:
             grid = state.sources[source.name].grid
-            key = keyed.key(config.seed, state.epoch, source.units.fingerprint) if config.shuffle else 0
-            rows_per_step = state.shapes[-1].global_batch_size // grid.columns
-            found.append(Lanes(source, grid, key, config.shuffle, config.epochs, rows_per_step))
+            key = keyed.key(config.seed, state.epoch, source.units.fingerprint + grid.salt) if config.shuffle else 0
+            rows_per_step = max(1, state.shapes[-1].global_batch_size // grid.columns)
+            stages = self.stages(source, timeline)
+            found.append(Lanes(source, grid, key, config.shuffle, config.epochs, rows_per_step, stages))
         return found
 
     def counted(self, lanes: Lanes) -> list[count.LaneCount]:
@@ -88,6 +138,30 @@ class Setup:
         """What fixes the stream up to that moment, by the name of the setting to blame."""
         return {**self._fingerprint, fingerprints.PHASES: timeline.fingerprint(step, rows)}
 
+    def overridden(self, timeline: Timeline, steps_begun: int) -> dict[str, float]:
+        """The settings that the phases which have begun have taken the place of."""
+        config, begun = self.config, timeline.begun(steps_begun)
+        found: dict[str, float] = {}
+        if any(phase.weights for phase in begun):
+            found.update({f"the weight of {source.name!r}": source.config.weight for source in self.sources})
+        for name in ("global_batch_size", "seq_len"):
+            if getattr(config, name) and any(getattr(phase, name) for phase in begun):
+                found[name] = getattr(config, name)
+        return found
+
+    def check_phases(self, state: State) -> None:
+        """A phase may name what is gone only if it has begun. Until the stream starts, a state may yet say so."""
+        names = [source.name for source in self.sources]
+        for start, phase in self.timeline(state).phases:
+            if start < state.steps_begun:
+                continue
+            named = [*(phase.weights or ()), *(phase.where if isinstance(phase.where, dict) else ())]
+            if unknown := [name for name in named if name not in names]:
+                raise ConfigError(f"a phase names {unknown[0]!r}, which is not one of the sources {names}")
+            for pattern in phase.excluded:
+                if not any(is_named(one.name, pattern) for source in self.sources for one in source.units.inputs):
+                    raise ConfigError(f"the phase at step {start:,} excludes {pattern!r}, which matches no file")
+
     def beginning(self, epoch: int = 0, like: State | None = None) -> State:
         """The start of a pass. A pass that follows a resumed one keeps its global batch size."""
         shape = self._first_shape
@@ -109,8 +183,13 @@ class Setup:
         if not self.config.epochs:
             weight = float(timeline.largest_weights()[timeline.source_names.index(source.name)])
         sizes = [shape.global_batch_size for shape in timeline.shapes_from(step)]
-        grid = choose_grid(self.config, source, sizes, weight, len(self.sources))
-        return SourceState(list(source.fingerprint.values()), grid, None)
+        key = (source.name, weight, *sizes)
+        if key not in self._grids:
+            with self.reader() as reader:
+                grid = choose_grid(self.config, source, sizes, weight, len(self.sources), reader)
+            has_twin = sum(other.units.fingerprint == source.units.fingerprint for other in self.sources) > 1
+            self._grids[key] = replace(grid, salt=source.name) if has_twin else grid
+        return SourceState(list(source.fingerprint.values()), self._grids[key], None, source.extent)
 
     def check_batch_sizes(self, timeline: Timeline, step: int) -> None:
         batch_size, world_size = self.topology.batch_size, self.topology.world_size

@@ -13,7 +13,7 @@ from streampack.lanes.grid import Grid
 from streampack.schedule.steps import Turn
 from streampack.schedule.timeline import StepShape
 
-VERSION = 2  # version 1 lacks some fingerprints, and a grid's `order`
+VERSION = 2  # version 1 lacks some fingerprints, and all that came with stripes and stages
 
 
 class StateDict(TypedDict):
@@ -30,6 +30,7 @@ class SourceState(msgspec.Struct, array_like=True):
     fingerprint: list[str]
     grid: Grid
     cursors: list[Cursor] | None  # None where no lane has started
+    extent: tuple[int, int] | None = None  # its files and their bytes
 
     @property
     def required_fingerprint(self) -> list[str]:
@@ -49,6 +50,8 @@ class State(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     skip_steps: list[tuple[Natural, Natural]] = []
     settings: dict[str, str]
     sources: dict[str, SourceState]
+    tokens: dict[str, int] = {}  # that each source of a mix has given, on all ranks, with their padding
+    overridden: dict[str, float] = {}  # the settings that phases have taken the place of
     bound_epochs: int | None = None  # set once a finite pass has left the endless stream's order
     turn: Turn | None = None  # only in a DataLoader worker's state
 

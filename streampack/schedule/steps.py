@@ -3,7 +3,7 @@
 Steps are planned many at a time, so that the work on rows can be done an array at a time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,6 +47,12 @@ class StepPlan:
     is_own: np.ndarray  # [steps, slots]
     ticks: np.ndarray  # each cell's, before the first step
     strides: np.ndarray  # the ticks in a row of each cell
+    changes: dict[int, np.ndarray]  # each cell's tick as each stage began, since the stream's start
+    tokens: np.ndarray  # that each source had given before the first step
+    rows: np.ndarray  # [steps, sources], over all ranks
+
+    def tokens_at(self, step: int) -> np.ndarray:
+        return self.tokens + self.rows[: step - self.step].sum(axis=0) * self.shape.seq_len
 
     @property
     def stop_step(self) -> int:
@@ -71,12 +77,13 @@ class Schedule:
 
     timeline: Timeline
     cells: Cells
-    strides: dict[StepShape, Strides]
+    strides_at: Callable[[int], Strides]
     topology: Topology
     mix_key: int
     first_step: int
     rows_done: int
     first_ticks: np.ndarray  # of each cell
+    first_tokens: np.ndarray  # of each source
     end_step: int
     finite: Pass | None
 
@@ -95,8 +102,13 @@ class Schedule:
         step, ticks = self.first_step, self.first_ticks
         most_steps = 1
         batches_before = 0
+        tokens = self.first_tokens
+        changes: dict[int, np.ndarray] = {}
         while step < self.end_step:
-            plan = self._plan(step, ticks, most_steps)
+            if step in self.timeline.stages:
+                changes = {**changes, step: ticks}
+            plan = self._plan(step, ticks, most_steps, changes, tokens)
+            tokens = plan.tokens_at(plan.stop_step)
             if turn and turn.period > 1:
                 numbers = batches_before + np.arange(np.count_nonzero(plan.is_own)) // self.topology.batch_size
                 batches_before += len(numbers) // self.topology.batch_size
@@ -105,7 +117,9 @@ class Schedule:
             most_steps = min(most_steps * _PLAN_GROWTH, _MOST_PLAN_TOKENS)
             step, ticks = plan.stop_step, plan.ticks_at(plan.stop_step)
 
-    def _plan(self, step: int, ticks: np.ndarray, most_steps: int) -> StepPlan:
+    def _plan(
+        self, step: int, ticks: np.ndarray, most_steps: int, changes: dict[int, np.ndarray], tokens: np.ndarray
+    ) -> StepPlan:
         rank, world_size = self.topology.rank, self.topology.world_size
         shape = self.timeline.shape(step)
         size = shape.global_batch_size
@@ -119,20 +133,24 @@ class Schedule:
             is_own[:, first : first + size // world_size] = True
             if step == self.first_step:
                 is_own[0, : first + self.rows_done] = False
-        strides = np.array(self.strides[shape])[self.cells.sources]
-        return StepPlan(step, shape, int(slots[0]), self._cells_of(steps, slots, size), is_own, ticks, strides)
+        strides = np.array(self.strides_at(step))[self.cells.sources]
+        if len(tokens) > 1 and not self.finite:
+            rows = mixing.rows_by_source(self.mix_key, self.timeline.weights(steps), steps, size)
+        else:
+            rows = np.zeros((len(steps), len(tokens)), np.int64)  # only a mix needs them counted
+        cells = self._cells_of(steps, slots, size, rows)
+        return StepPlan(step, shape, int(slots[0]), cells, is_own, ticks, strides, changes, tokens, rows)
 
     def _plan_tokens(self, shape: StepShape) -> int:
         least = 2 * _PLAN_TOKENS if self.topology.threads > 1 else _PLAN_TOKENS
         return min(max(least, _ROWS_PER_CELL * len(self.own_cells) * shape.seq_len), _MOST_PLAN_TOKENS)
 
-    def _cells_of(self, steps: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:
+    def _cells_of(self, steps: np.ndarray, slots: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
         """This is where a row gets its slot."""
         if self.finite:
             cells = self.cells.of_slots(0, steps, slots, size)
             return np.where(self.finite.is_filled(steps[:, None], slots, size), cells, len(self.cells))
         if len(self.timeline.source_names) == 1:
             return self.cells.of_slots(0, steps, slots, size)
-        rows = mixing.rows_by_source(self.mix_key, self.timeline.weights(steps), steps, size)
         sources = mixing.sources_of_slots(self.mix_key, rows, steps, size)
         return self.cells.of_slots(sources[:, slots], steps, slots, size)

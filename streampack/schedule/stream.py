@@ -1,20 +1,18 @@
 """A stream from some state on: its lanes, its schedule, and the state at any later moment."""
 
-from dataclasses import replace as replace_field
-
 import numpy as np
 from msgspec.structs import replace
 
 from streampack.core import keyed
 from streampack.errors import ConfigError, StateError
-from streampack.lanes.cursor import Cursor, SliceStart
+from streampack.lanes.cursor import Change, Cursor, SliceStart
 from streampack.lanes.grid import sharing
+from streampack.lanes.recipe import Recipe
 from streampack.schedule.cells import Cells
 from streampack.schedule.finite import Pass, Strides, TickRange
 from streampack.schedule.setup import Setup
 from streampack.schedule.state import State
-from streampack.schedule.steps import Schedule
-from streampack.schedule.timeline import StepShape
+from streampack.schedule.steps import Schedule, StepPlan
 
 
 class Stream:
@@ -26,37 +24,55 @@ class Stream:
         self.start = start
         self.lanes = setup.lanes(start)
         self.timeline = setup.timeline(start)
-        strides = {shape: self._strides(shape) for shape in self.timeline.shapes}
-        self.finite = self._plan_pass(strides) if config.epochs else None
+        self._stages = setup.stages(None, self.timeline)
+        self.finite = self._plan_pass() if config.epochs else None
+        self.first_changes: dict[int, tuple[Change, ...]] = {}  # by cell
         if self.finite:  # its count has a start for every tick, so it needs no cursors
             cells, end_step = self.finite.cells, self.finite.end_step
             self.first_starts = dict.fromkeys(cells.of_share(topology.rank, topology.world_size), SliceStart())
             first_ticks = self.finite.ticks(start.step)
         else:
             cells = Cells([(lanes.grid.columns, lanes.grid.depth) for lanes in self.lanes])
-            end_step = config.steps or self.timeline.step_after(config.num_tokens or 0)
+            end_step = setup.end_step(self.timeline)
             cursors = self._own_cursors(cells)
             self.first_starts = {cell: cursor.start for cell, cursor in cursors.items()}
+            self.first_changes = {cell: cursor.changes for cell, cursor in cursors.items() if cursor.changes}
             first_ticks = np.zeros(len(cells), np.int64)
             first_ticks[list(cursors)] = [cursor.tick for cursor in cursors.values()]
         self.schedule = Schedule(
             timeline=self.timeline,
             cells=cells,
-            strides=strides,
+            strides_at=self._strides_at,
             topology=topology,
             mix_key=keyed.key(config.seed, start.epoch, "mix"),
             first_step=start.step,
             rows_done=start.rows,
             first_ticks=first_ticks,
+            first_tokens=np.array([start.tokens.get(source.name, 0) for source in setup.sources], np.int64),
             end_step=end_step,
             finite=self.finite,
         )
 
-    def _strides(self, shape: StepShape) -> Strides:
-        recipes = [lanes.recipe for lanes in self.lanes]
-        return [recipe.packing.ticks_per_row(replace_field(recipe.spec, seq_len=shape.seq_len)) for recipe in recipes]
+    def recipe_at(self, step: int) -> Recipe:
+        """The stream's own, which builds the batches."""
+        return self._stages(step).recipe
 
-    def _plan_pass(self, strides: dict[StepShape, Strides]) -> Pass:
+    def _strides_at(self, step: int) -> Strides:
+        return [lanes.stage_at(step).recipe.ticks_per_row for lanes in self.lanes]
+
+    def changes(self, cell: int, plan: StepPlan) -> tuple[Change, ...]:
+        """The stages that have begun in a cell's lane, up to this plan."""
+        later = (Change(stage, int(ticks[cell])) for stage, ticks in plan.changes.items())
+        return (*self.first_changes.get(cell, ()), *later)
+
+    def total_tokens(self, state: State) -> list[int]:
+        """That each source has given on all ranks since the run began, with their padding."""
+        if len(self.lanes) == 1:
+            return [self.timeline.tokens_before(state.step)]
+        return [state.tokens.get(name, 0) for name in self.timeline.source_names]
+
+    def _plan_pass(self) -> Pass:
+        strides = {shape: self._strides_at(shape.step) for shape in self.timeline.shapes}
         setup, start, config = self.setup, self.start, self.setup.config
         counts = [setup.counted(lanes) for lanes in self.lanes]
         whole_lanes = []
@@ -83,6 +99,7 @@ class Stream:
         rank, world_size = self.setup.topology.rank, self.setup.topology.world_size
         saved = [self.start.sources[lanes.source.name].cursors for lanes in self.lanes]
         by_lane = [{cursor.lane: cursor for cursor in cursors or []} for cursors in saved]
+        stage = self.timeline.stage(self.start.step - 1)
         found = {}
         for cell in cells.of_share(rank, world_size):
             source, lane = cells.lane_of(cell)
@@ -91,7 +108,7 @@ class Stream:
                     f"the state has no cursor for lane {lane}, which rank {rank} of {world_size} "
                     "reads: it is another rank's. Save `gather_state_dict()`, or load a list of all ranks' states."
                 )
-            found[cell] = by_lane[source].get(lane) or Cursor(lane, SliceStart(), 0)
+            found[cell] = by_lane[source].get(lane) or Cursor(lane, SliceStart(filled_in=stage, packed_in=stage), 0)
         return found
 
     def sharing(self) -> float:
@@ -103,8 +120,10 @@ class Stream:
         (weights,) = self.timeline.weights(np.array([self.start.step]))
         return float(factors @ weights)
 
-    def state_at(self, step: int, rows: int, ticks: np.ndarray, starts: dict[int, SliceStart]) -> State:
-        """`ticks` are the cells' at the start of `step`, and `starts` are at or before them."""
+    def state_at(
+        self, step: int, rows: int, ticks: np.ndarray, starts: dict[int, SliceStart], plan: StepPlan | None = None
+    ) -> State:
+        """`ticks` are the cells' at the start of `step`, and `starts` are at or before them. `plan` reaches it."""
         setup, timeline = self.setup, self.timeline
         state = replace(
             self.start,
@@ -118,6 +137,9 @@ class Stream:
             bound_epochs=None,
             turn=None,
         )
+        state.overridden = setup.overridden(timeline, state.steps_begun)
+        if plan and len(self.lanes) > 1 and not self.finite:
+            state.tokens = state.tokens | dict(zip(timeline.source_names, plan.tokens_at(step).tolist(), strict=True))
         cursors: list[list[Cursor]] = [[] for _ in self.lanes]
         if self.finite and not self.finite.is_on_own_lanes(state.steps_begun):
             state.bound_epochs = setup.config.epochs
@@ -128,7 +150,9 @@ class Stream:
                     continue
                 tick = int(ticks[cell])
                 start = self.finite.counts[source][lane].start_before(tick) if self.finite else starts[cell]
-                cursors[source].append(Cursor(lane, start, tick - start.tick))
+                changes = self.changes(cell, plan) if plan else self.first_changes.get(cell, ())
+                pending = tuple(one for one in changes if start.packed_in < one.stage < step)
+                cursors[source].append(Cursor(lane, start, tick - start.tick, pending))
         for lanes, own in zip(self.lanes, cursors, strict=True):
             state.sources[lanes.source.name] = replace(state.sources[lanes.source.name], cursors=own)
         return state

@@ -7,9 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.config import Config, Phase
+from streampack.config.schema import Conditions
 from streampack.core import keyed
 from streampack.core.tokens import divide_up
+from streampack.corpus.filters import Filters
+from streampack.corpus.fingerprint import conditions_identity
 from streampack.errors import ConfigError
+from streampack.packing import Packing
 
 
 class StepShape(NamedTuple):
@@ -26,27 +30,78 @@ class StepShape(NamedTuple):
 class Timeline:
     """The settings and their phases, as a function of the step."""
 
-    def __init__(self, config: Config, history: list[StepShape], step: int, skips: list[tuple[int, int]]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        weights: dict[str, float],
+        history: list[StepShape],
+        step: int,
+        skips: list[tuple[int, int]],
+    ) -> None:
         """`history` is what the run has done before `step`. From there on, the settings rule."""
         self.skips = sorted(set(skips))
         self.shapes = [shape for shape in history if shape.step < step]
         self._add_shape(StepShape(step, config.global_batch_size or history[-1].global_batch_size, config.seq_len))
-        self._phases: list[tuple[int, Phase]] = []  # each with its first step
+        self.phases: list[tuple[int, Phase]] = []  # each with its first step
         for phase in config.phases:
-            self._add_phase(phase, step)
-        sources = config.sources()
-        self.source_names = list(sources)
-        self._first_weights = self._shares({name: source.weight for name, source in sources.items()})
+            if not phase.only_filters:
+                self._add_phase(phase, step)
+        # These may stand anywhere in the list, as when one is added in a hurry.
+        self.phases += [(self._start_of(phase), phase) for phase in config.phases if phase.only_filters]
+        self.phases.sort(key=lambda entry: entry[0])
+        self._first_packing = config.packing
+        self.source_names = list(weights)
+        self._first_weights = self._shares(weights)
+        # The steps, after the first, at which lanes go on by other rules.
+        self.stages = sorted({start for start, phase in self.phases if start and _changes_lanes(phase)})
+        if config.epochs:  # only `concat` may change its seq_len there, which leaves its ticks as they are
+            self.stages = []
+
+    def _start_of(self, phase: Phase) -> int:
+        return self.step_after(phase.num_tokens or 0) if phase.step is None else phase.step
 
     def _add_phase(self, phase: Phase, now: int) -> None:
-        start = self.step_after(phase.num_tokens or 0) if phase.step is None else phase.step
-        if self._phases:
-            last_start, last = self._phases[-1]
+        start = self._start_of(phase)
+        if self.phases:
+            last_start, last = self.phases[-1]
             if start < last_start + max(1, last.ramp_steps):
                 raise ConfigError(f"the phase at step {start:,} starts before the one above it is in place")
-        self._phases.append((start, phase))
-        if phase.global_batch_size:
-            self._add_shape(StepShape(max(start, now), phase.global_batch_size, self.shapes[-1].seq_len))
+        self.phases.append((start, phase))
+        if phase.global_batch_size or phase.seq_len:
+            _, size, seq_len = self.shapes[-1]
+            self._add_shape(StepShape(max(start, now), phase.global_batch_size or size, phase.seq_len or seq_len))
+
+    def begun(self, steps_begun: int) -> list[Phase]:
+        return [phase for start, phase in self.phases if start < steps_begun]
+
+    def stage(self, step: int) -> int:
+        return max((start for start in self.stages if start <= step), default=0)
+
+    def packing(self, step: int) -> Packing:
+        packings = [self._first_packing, *(phase.packing for phase in self.begun(step + 1) if phase.packing)]
+        return packings[-1]
+
+    def filters(self, step: int, source: str) -> Filters:
+        return filters_of(self.begun(step + 1), source)
+
+    def tokens_before(self, step: int) -> int:
+        """That the rows have had room for."""
+        stops = [*(shape.step for shape in self.shapes[1:]), step]
+        lengths = (max(0, min(stop, step) - shape.step) for shape, stop in zip(self.shapes, stops, strict=True))
+        return sum(
+            own * shape.global_batch_size * shape.seq_len for own, shape in zip(lengths, self.shapes, strict=True)
+        )
+
+    def planned_tokens(self, end_step: int) -> np.ndarray:
+        """By source, over the whole run. Steps that are skipped use up rows too."""
+        edges = {0, end_step, *(shape.step for shape in self.shapes)}
+        for start, phase in self.phases:
+            edges.update((start, start + phase.ramp_steps))
+        total = np.zeros(len(self.source_names))
+        for start, stop in pairwise(sorted(edge for edge in edges if edge <= end_step)):
+            weights = self.weights(np.array([start, stop - 1])).mean(axis=0)
+            total += weights * (self.tokens_before(stop) - self.tokens_before(start))
+        return total
 
     def _add_shape(self, shape: StepShape) -> None:
         self.shapes = [earlier for earlier in self.shapes if earlier.step < shape.step]
@@ -77,8 +132,8 @@ class Timeline:
         return any(first <= step <= last for first, last in self.skips)
 
     def next_change(self, step: int, end: int) -> int:
-        """The next step at which the shape changes, or skipping starts or stops."""
-        edges = [shape.step for shape in self.shapes]
+        """The next step at which the shape or the stage changes, or skipping starts or stops."""
+        edges = [*(shape.step for shape in self.shapes), *self.stages]
         for first, last in self.skips:
             edges += (first, last + 1)
         return min([end, *(edge for edge in edges if edge > step)])
@@ -99,7 +154,7 @@ class Timeline:
     def weights(self, steps: np.ndarray) -> np.ndarray:
         """[steps, sources], each row adding up to 1."""
         weights = np.tile(self._first_weights, (len(steps), 1))
-        for start, phase in self._phases:
+        for start, phase in self.phases:
             if phase.weights is None:
                 continue
             done = np.clip((steps - start) / phase.ramp_steps, 0, 1) if phase.ramp_steps else steps >= start
@@ -107,7 +162,7 @@ class Timeline:
         return weights
 
     def largest_weights(self) -> np.ndarray:
-        later = [self._shares(phase.weights) for _, phase in self._phases if phase.weights]
+        later = [self._shares(phase.weights) for _, phase in self.phases if phase.weights]
         return np.max([self._first_weights, *later], axis=0)
 
     def weights_fingerprint(self, step: int) -> str:
@@ -116,9 +171,28 @@ class Timeline:
     def fingerprint(self, step: int, rows: int) -> str:
         """Of the phases that have begun, once each rank has had `rows` of `step`. The others may change."""
         steps_begun = step + 1 if rows else step
-        begun = [
-            (start, phase.weights, phase.ramp_steps, phase.global_batch_size)
-            for start, phase in self._phases
-            if start < steps_begun
-        ]
+        begun = []
+        for start, phase in self.phases:
+            if start < steps_begun:
+                entry: tuple[object, ...] = (start, phase.weights, phase.ramp_steps, phase.global_batch_size)
+                if _changes_lanes(phase):
+                    packing = phase.packing.identity() if phase.packing else None
+                    entry += (phase.seq_len, packing, phase.excluded, _conditions_identity(phase.where))
+                begun.append(entry)
         return keyed.digest(begun)
+
+
+def _changes_lanes(phase: Phase) -> bool:
+    return bool(phase.seq_len or phase.packing or phase.exclude or phase.where)
+
+
+def _conditions_identity(where: Conditions | dict[str, Conditions] | None) -> object:
+    if isinstance(where, dict):
+        return {name: conditions_identity(conditions) for name, conditions in where.items()}
+    return conditions_identity(where)
+
+
+def filters_of(phases: list[Phase], source: str) -> Filters:
+    """Each phase adds to what those before it leave out."""
+    excluded = [pattern for phase in phases for pattern in phase.excluded]
+    return Filters(excluded, [condition for phase in phases for condition in phase.conditions(source)])

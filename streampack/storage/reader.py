@@ -59,6 +59,10 @@ class Reader(Attempts):
             sent.cancel()
         self._pool.shutdown(cancel_futures=True)
 
+    def sibling(self) -> "Reader":
+        """With the same cache, and counts of its own."""
+        return Reader(self._cache)
+
     def check(self) -> None:
         if self.cancelled.is_set():
             raise Cancelled

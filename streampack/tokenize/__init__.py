@@ -14,6 +14,8 @@ __all__ = ["Tokenizer", "load_tokenizer"]
 
 def load_tokenizer(source: Any, framing: tuple[str | int, ...] = (), retry_seconds: float = 0) -> Tokenizer:
     """`framing` lists tokens that the user chose as BOS, EOS or PAD."""
+    if isinstance(source, Tokenizer):
+        return source
     if source == "bytes":
         return ByteTokenizer()
     if is_sentencepiece(source):

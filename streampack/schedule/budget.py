@@ -1,0 +1,73 @@
+"""Weights that follow from the sources' sizes, and how often the run will go through each source."""
+
+from streampack.config import Config
+from streampack.errors import ConfigError
+from streampack.lanes.sample import CAREFUL_BYTES, QUICK_BYTES, Size, size_of
+from streampack.lanes.source import Source
+from streampack.storage import Reader
+
+_CLEAR_EXCESS = 1.2  # beyond the error of a sample
+_SAMPLING_THREADS = 4
+
+
+class Sizes:
+    """Each is sampled only when it is needed, and once."""
+
+    def __init__(self) -> None:
+        self._found: dict[tuple[str, int], Size] = {}
+
+    def of(self, sources: list[Source], num_bytes: int, reader: Reader) -> list[Size]:
+        def one(source: Source) -> Size:
+            key = source.name, num_bytes
+            if key not in self._found:
+                with reader.sibling() as own:  # a sample counts its reader's bytes
+                    self._found[key] = size_of(source, num_bytes, own)
+            return self._found[key]
+
+        return reader.map(one, sources, _SAMPLING_THREADS)
+
+
+def first_weights(
+    config: Config, sources: list[Source], budget: int | None, sizes: Sizes, reader: Reader
+) -> dict[str, float]:
+    """Before any phase. With no `budget` of tokens, all the sources have `epochs`, and these are their tokens."""
+    weights = {source.name: source.config.weight for source in sources}
+    if config.epochs:
+        return weights
+    counted = [source for source in sources if source.config.epochs]
+    others = [source for source in sources if not source.config.epochs]
+    if config.temperature:
+        found = sizes.of(others, QUICK_BYTES, reader)
+        largest = max((size.tokens for size in found), default=1)
+        for source, size in zip(others, found, strict=True):
+            # Rounded, since a power's last digits differ between machines.
+            weights[source.name] *= float(f"{(size.tokens / largest) ** (1 / config.temperature):.6g}")
+    for source, size in zip(counted, sizes.of(counted, CAREFUL_BYTES, reader), strict=True):
+        weights[source.name] = size.tokens * (source.config.epochs or 0)
+    if not counted or not others or budget is None:
+        return weights
+    rest = budget - sum(weights[source.name] for source in counted)
+    if rest <= 0:
+        names = [source.name for source in counted]
+        raise ConfigError(
+            f"the `epochs` of {names} take over the {budget:,} tokens of the run: lower them, or train longer"
+        )
+    total = sum(weights[source.name] for source in others) or 1
+    return weights | {source.name: weights[source.name] / total * rest for source in others}
+
+
+def refuse_excess(sources: list[Source], planned: dict[str, float], sizes: Sizes, reader: Reader) -> None:
+    """`planned` has the tokens that the run will take of each."""
+
+    def excessive(suspects: list[Source], num_bytes: int) -> list[tuple[Source, float]]:
+        found = zip(suspects, sizes.of(suspects, num_bytes, reader), strict=True)
+        epochs = [(source, planned[source.name] / size.tokens) for source, size in found if size.is_sampled]
+        return [(source, own) for source, own in epochs if own > _CLEAR_EXCESS * (source.config.max_epochs or 0)]
+
+    limited = [source for source in sources if source.config.max_epochs]
+    suspects = [source for source, _ in excessive(limited, QUICK_BYTES)]
+    for source, epochs in excessive(suspects, CAREFUL_BYTES):
+        raise ConfigError(
+            f"the run would go through source {source.name!r} about {epochs:,.1f} times, and its max_epochs is "
+            f"{source.config.max_epochs}. Lower its weight, end sooner, or allow more."
+        )
