@@ -15,6 +15,7 @@ from streampack.packing import AnyPacking
 
 TEMPLATE = "{{ note }}{% for m in messages %}<bos>{{ m.content }}<eos>{% endfor %}"
 CHAT, CLASSIFY = {"kind": "chat", "template": TEMPLATE}, {"kind": "classify"}
+FIM = {"kind": "causal", "fim": 0.5, "fim_tokens": [256, 257, 258]}
 RECORDS = [
     {"text": text, "other": text[::-1], "label": n % 2, "prompt": "a", "completion": text, "id": n}
     for n, text in enumerate(make_texts(60, longest=4))
@@ -58,6 +59,9 @@ FIXED = {
     "window.stride": option("packing", {"kind": "window", "stride": 8}, stride=9),
     "mlm.isolate": option("objective", {"kind": "mlm"}, isolate=True),
     "chat.chat_template_kwargs": option("objective", CHAT, chat_template_kwargs={"note": ""}),
+    "causal.fim": option("objective", FIM, fim=0.9),
+    "causal.fim_suffix_first": option("objective", FIM, fim_suffix_first=0),
+    "causal.fim_tokens": option("objective", FIM, fim_tokens=[258, 257, 256]),
     "classify.label_field": option("objective", CLASSIFY, label_field="id"),
     "classify.pair_field": option("objective", CLASSIFY, pair_field="other"),
     "classify.labels": option("objective", {**CLASSIFY, "labels": [0, 1]}, labels=[1, 0]),
@@ -73,7 +77,7 @@ def all_settings():
     names = {name for schema in (Config, SourceConfig, Phase) for name in schema.__struct_fields__}
     for mode in (*get_args(AnyPacking), *get_args(AnyObjective)):
         names |= {f"{mode.__struct_config__.tag}.{name}" for name in mode.__struct_fields__}
-    return names
+    return {name for name in names if not name.startswith("chat.fim")}  # which `chat` refuses
 
 
 def listed_as_free():

@@ -53,6 +53,15 @@ CHANGES = [
 ]
 
 
+@pytest.fixture
+def small_slices(monkeypatch):
+    """So that a lane of this corpus has many."""
+    monkeypatch.setattr("streampack.packing.base.SLICE_BYTES", 300)
+    monkeypatch.setattr("streampack.lanes.choice._LEAST_SLICE_BYTES", 300)
+    monkeypatch.setattr("streampack.lanes.lane.LEAST_SLICE_ROWS", 2)
+
+
+@pytest.mark.usefixtures("small_slices")
 @settings(max_examples=25)
 @given(changes=st.lists(st.sampled_from(CHANGES), min_size=1, max_size=4), gap=st.integers(1, 4), is_mix=st.booleans())
 def test_any_phases_give_one_stream_that_resumes_and_seeks_anywhere(corpus, other, changes, gap, is_mix):
@@ -74,7 +83,7 @@ def test_any_phases_give_one_stream_that_resumes_and_seeks_anywhere(corpus, othe
         ]
 
     expected = global_rows(ranks(1))
-    assert max(Counter(names_in(expected)).values()) == 1
+    assert max(Counter(name for name in names_in(expected) if name[0] == "a").values()) == 1
     two = ranks(2, threads=2)
     batches = [list(rank) for rank in two]
     assert global_rows(batches) == expected

@@ -59,8 +59,8 @@ def test_every_rank_sees_every_source_and_every_lane_is_read(paths, shards):
         {"web": {"path": shards, "weight": 0.01}, "more": {"path": shards}}, tokenizer="bytes", lanes=(4, 2), steps=1000
     )
     list(data)
-    for _, _, cursors in json.loads(data.state_dict()["stream"])["sources"].values():
-        assert [lane for lane, _, offset in cursors if offset] == list(range(8))
+    for _, _, cursors, _ in json.loads(data.state_dict()["stream"])["sources"].values():
+        assert [lane for lane, _, offset, _ in cursors if offset] == list(range(8))
 
 
 def test_a_small_source_repeats_reshuffled_up_to_its_max_epochs(paths):

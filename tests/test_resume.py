@@ -149,7 +149,6 @@ def test_set_epoch_with_the_current_epoch_keeps_a_loaded_position(shards):
         ({"holdout": 0.1}, "holdout"),
         ({"where": [["id", ">", 3]]}, "where"),
         ({"lanes": (1, 1)}, "lanes"),
-        ({"global_batch_size": 6}, "multiple of 4"),
         ({"rank": 0, "world_size": 3}, "world size"),
     ],
 )

@@ -311,8 +311,10 @@ class Benchmark:
         print(" ", measure("soak", 2, source=self.shards, num_tokens=5 * 10**9, **MAIN))
 
 
-GROUPS = "main ids corpora formats packings objectives tokenizers".split()
-GROUPS += "shapes paths mixes remote commands waste resume soak".split()if __name__ == "__main__":
+GROUPS = "main ids corpora formats packings objectives tokenizers shapes paths mixes remote".split()
+GROUPS += "commands waste resume soak".split()
+
+if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpora", nargs="+", help="the first serves all groups, and the others `corpora` and `waste`")
     parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "all"], default=["main"])

@@ -49,8 +49,8 @@ def validate(model: torch.nn.Module, datasets: dict[str, PackedDataset], device:
         sums[name] = total([sum(loss * n for loss, n in losses), sum(n for _, n in losses)], device)
     model.train()
     loss_sum, num_targets = map(sum, zip(*sums.values(), strict=True))
-    by_source = {name: own_sum / max(1, own_targets) for name, (own_sum, own_targets) in sums.items()}
-    return {"validation_loss": loss_sum / num_targets, "validation_losses": by_source}
+    by_source = {f"validation_loss/{name}": own / max(1, targets) for name, (own, targets) in sums.items()}
+    return {"validation_loss": loss_sum / num_targets, **(by_source if len(sums) > 1 else {})}
 
 
 def save(path: Path, model: torch.nn.Module, optimizer: torch.optim.Optimizer, data_state: dict) -> None:

@@ -4,7 +4,7 @@ Lanes drain at equal rates, so a light one would start its next epoch while a he
 Units are dealt by their bytes, and a language, a filter or a transform changes what a byte is worth.
 """
 
-from contextlib import closing, suppress
+from contextlib import suppress
 from functools import cached_property
 from math import sqrt
 
@@ -72,22 +72,17 @@ class Evenness:
     def _density(self, unit: int) -> float | None:
         """Of its first chunk. A fault is left for the reading itself to report."""
         source = self._source
-        with (
-            suppress(DataError, Missing, UnicodeError, OverflowError),
-            closing(source.documents.chunks(unit, self._reader)) as chunks,
-        ):  # type: ignore[type-var]
-            for raw in chunks:
-                records = raw.records
-                stored = msgspec.msgpack.encode(
-                    records.lines if isinstance(records, Unparsed) else list(records), enc_hook=_as_bytes
-                )
-                is_compressed = isinstance(raw.input, FileFormat) and raw.input.compression
-                size = len(isal_zlib.compress(stored) if is_compressed else stored)
+        with suppress(DataError, Missing, UnicodeError, OverflowError):
+            for raw in source.documents.chunks(unit, self._reader):
+                records = raw.records.lines if isinstance(raw.records, Unparsed) else list(raw.records)
+                stored = msgspec.msgpack.encode(records, enc_hook=_as_bytes)
+                if isinstance(raw.input, FileFormat) and raw.input.compression:
+                    stored = isal_zlib.compress(stored)
                 chunk = source.documents.of_chunk(raw, self._reader)
                 if not chunk.documents:
                     return 0.0
                 tokens, _ = source.recipe.tokenize(chunk.documents, chunk.counts)
-                return int(tokens.offsets[-1]) / size
+                return int(tokens.offsets[-1]) / len(stored)
         return None
 
 

@@ -161,11 +161,12 @@ class Lanes:
         self, shuffled: Iterator[_Shuffled], tick: int, standing: int, course: Course, reader: Reader
     ) -> Iterator[Slice]:
         passed_over = Counter[str]()  # which the next slice carries
+        held: list[_Shuffled] = []
         while True:
             reader.check()
             course.now = course.number_at(tick)
             recipe = self.stage_at(course.now).recipe
-            parts = _at_least(shuffled, self._least_slice_bytes(recipe))
+            parts = _at_least(shuffled, held, self._least_slice_bytes(recipe))
             if not parts:
                 return
             start = parts[0].start._replace(tick=tick, packed_in=course.now)
@@ -180,10 +181,10 @@ class Lanes:
             passed_over.clear()
             length = course.cut(tick, tick + len(packed)) - tick
             if length < len(packed):
-                rest = packed[length:]
+                rest = packed[length : len(packed)]
                 passed_over["passed_over_documents"] += int(np.count_nonzero(rest & DOCUMENT))
                 passed_over["passed_over_tokens"] += int(np.count_nonzero(rest & PADDING == 0))
-                packed = packed[:length]
+                packed = packed[0:length]
             found = Slice(start, packed, chunk.counts, int(chunk.sizes.sum()))
             tick = found.stop
             chunk.documents.clear()
@@ -275,16 +276,14 @@ class OpenLane:
             self._held.popleft()
 
 
-def _at_least(shuffled: Iterator[_Shuffled], num_bytes: int) -> list[_Shuffled]:
-    """One, or as many as hold that much. A smaller corpus is not read round and round for it."""
-    parts = list(islice(shuffled, 1))
-    while num_bytes and parts and (num_bytes := max(0, num_bytes - int(parts[-1].documents.sizes.sum()))):
-        following = next(shuffled, None)
-        if following is None:
+def _at_least(shuffled: Iterator[_Shuffled], held: list[_Shuffled], num_bytes: int) -> list[_Shuffled]:
+    """One, or as many of one epoch as hold that much. `held` keeps the first of the next epoch."""
+    parts = [held.pop()] if held else list(islice(shuffled, 1))
+    while parts and (num_bytes := num_bytes - int(parts[-1].documents.sizes.sum())) > 0:
+        held.extend(islice(shuffled, 1))
+        if not held or held[0].start.epoch > parts[0].start.epoch:
             break
-        parts.append(following)
-        if following.start.epoch > parts[0].start.epoch:
-            break
+        parts.append(held.pop())
     return parts
 
 
