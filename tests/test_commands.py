@@ -127,7 +127,7 @@ def test_exact_stats_are_those_of_the_real_pass_and_fill_the_cache(
 
 @pytest.mark.parametrize("kind", ["shards", "gzip"])
 def test_a_sample_estimates_the_whole(run, large_shards, large_texts, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(survey, "_SAMPLED_BYTES", 4 << 20)
+    monkeypatch.setattr(survey, "CAREFUL_BYTES", 4 << 20)
     if kind == "gzip":
         (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress((large_shards.parent / "raw.jsonl").read_bytes(), 1))
     figures = run("stats", large_shards if kind == "shards" else tmp_path, "--json")

@@ -98,7 +98,7 @@ def test_python_examples_run(checkout, page):
 def test_commands_run(checkout):
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("streampack ")]
-    assert {command[0] for command in commands} == {"shard", "verify", "preview", "stats", "trace", "bench"}
+    assert {command[0] for command in commands} == {"shard", "index", "verify", "preview", "stats", "trace", "bench"}
     for command in commands:
         assert cli(*command) == 0, command
 

@@ -147,8 +147,8 @@ def test_phases_that_cannot_work_are_refused(corpus):
 def test_the_error_for_a_damaged_file_prints_the_phase_that_gets_past_it(tmp_path):
     for name in "abc":
         lines = "".join(json.dumps({"text": record["text"] + "y" * 200}) + "\n" for record in records(name, 4000))
-        data = gzip.compress(lines.encode())
-        (tmp_path / f"{name}.jsonl.gz").write_bytes(data[: len(data) * 2 // 3] if name == "b" else data)
+        data = gzip.compress(lines.encode(), mtime=0)
+        (tmp_path / f"{name}.jsonl.gz").write_bytes(data[: len(data) * 45 // 100] if name == "b" else data)
     given = {"packing": "greedy", "seq_len": 1024, "batch_size": 8, "steps": 260, "shuffle_mb": 0.25}
     first, batches = dataset(tmp_path, **given), []
     with pytest.raises(DataError, match=r"b\.jsonl\.gz is cut") as caught:

@@ -27,6 +27,9 @@ CHATS = [
 TEMPLATE = "{% for m in messages %}<bos>{{ m.role }}: {{ m.content }}<eos>{% endfor %}"
 FORMATS = "jsonl json json.gz jsonl.zst jsonl.xz jsonl.bz2 csv tsv parquet arrow feather tar tar.gz warc.wet.gz".split()
 LARGE_FORMATS = "jsonl.zst jsonl.xz json.zst csv.zst parquet arrow tar.zst wet.zst".split()
+# A new run of these gets more even lanes, or a shuffle of its own. Their first states still give the old stream.
+DEALT_ANEW = [f"large {name}" for name in ("parquet", "byte ranges", "lines", "holdout", "validation", "chat")]
+DEALT_ANEW += ["mix of one corpus"]
 NUM_BATCHES = 24  # that are compared after each state
 
 
@@ -155,7 +158,7 @@ def next_digest(data):
 def test_a_released_state_resumes_the_same_stream(scratch, name):
     stored = json.loads((STORED / "released.json").read_text())[name]
     data = make(STORED, scratch, name)
-    assert next_digest(data) == stored["start"]["digest"]
+    assert (next_digest(data) == stored["start"]["digest"]) == (name not in DEALT_ANEW)
     for moment in stored.values():
         data.load_state_dict(moment["state"])
         assert next_digest(data) == moment["digest"]

@@ -160,10 +160,10 @@ def tokenized_bytes(monkeypatch):
     """Counts across forked workers too."""
     totals, tokenize = torch.zeros(9, dtype=torch.int64).share_memory_(), Recipe.tokenize
 
-    def counting(self, documents, counts):
+    def counting(self, documents, *more):
         worker = torch.utils.data.get_worker_info()
         totals[worker.id + 1 if worker else 0] += sum(map(len, documents))
-        return tokenize(self, documents, counts)
+        return tokenize(self, documents, *more)
 
     def measure(*iterables):
         totals.zero_()
