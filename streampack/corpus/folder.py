@@ -1,6 +1,7 @@
 """The inputs among the files that a folder holds or a glob matches."""
 
 import json
+import os
 import posixpath
 import re
 from dataclasses import dataclass
@@ -37,7 +38,10 @@ def shards_in(store: Store, folder: str) -> list[Format]:
         manifest = decode_manifest(store.read_whole(path), store.name(path))
     except Missing:
         return []
-    return [Shard(store, folder, entry, manifest.text_field) for entry in manifest.shards] if manifest else []
+    if manifest is None:
+        return []
+    real_folder = os.path.realpath(folder) if store.is_local else store.name(folder)
+    return [Shard(store, folder, entry, manifest.text_field, real_folder) for entry in manifest.shards]
 
 
 def as_input(file: File, reading: Reading) -> Format:

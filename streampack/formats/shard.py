@@ -1,6 +1,5 @@
 """streampack's own shards. A unit is a block, which one ranged read fetches."""
 
-import os
 from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
@@ -19,10 +18,11 @@ class Shard(Format):
     file: File
     has_even_units = True
 
-    def __init__(self, store: Store, folder: str, entry: ShardEntry, text_field: str) -> None:
+    def __init__(self, store: Store, folder: str, entry: ShardEntry, text_field: str, real_folder: str) -> None:
+        """`real_folder` is the same for every path that leads to the folder."""
         self.file = File(store, store.join(folder, entry.name), entry.num_bytes, None)
         self.entry, self.text_field = entry, text_field
-        self._folder = os.path.realpath(folder) if store.is_local else store.name(folder)
+        self._folder = real_folder
         self.num_units, self.text_bytes = entry.num_blocks, entry.text_bytes
 
     @property
