@@ -19,6 +19,7 @@ EMPTY = -1  # the source of an empty row
 # Rows become batches this many tokens at a time: enough to share the cost of each array operation,
 # and few enough to stay in the CPU's cache.
 _DELIVERED_TOKENS = 1 << 17
+_WIDE_ROW = 1024
 _NARROWING = 4  # batches that are narrowed have about this many times fewer tokens than their rows have room for
 
 
@@ -65,22 +66,31 @@ def deliveries(stream: Stream, produced: Iterator[list[LaneRows]], turn: Turn | 
         arrived = next(produced)
         steps, slots = plan.own_slots()
         starts = {cell: read for found in arrived for cell, read in found.starts.items()}
-        rows, sources = _in_slot_order(arrived, len(steps), spec)
-        for first in range(0, len(steps), size):
+        sources, groups = _in_slot_order(arrived, len(steps), size, spec)
+        for first, rows in zip(range(0, len(steps), size), groups, strict=True):
             own = slice(first, first + size)
-            yield Delivery(stream, plan, rows[own], sources[own], steps[own], slots[own], starts_before, starts)
+            yield Delivery(stream, plan, rows, sources[own], steps[own], slots[own], starts_before, starts)
         starts_before = starts_before | {cell: read[-1] for cell, read in starts.items()}
 
 
-def _in_slot_order(arrived: list[LaneRows], num_rows: int, spec: RowSpec) -> tuple[np.ndarray, np.ndarray]:
-    """The rows and their sources."""
+def _in_slot_order(
+    arrived: list[LaneRows], num_rows: int, size: int, spec: RowSpec
+) -> tuple[np.ndarray, Iterator[np.ndarray]]:
+    """Each row's source, and the rows, `size` at a time. Wide ones are copied only as they are needed."""
     placed = [some for found in arrived for some in found.placed]
     empty = spec.padding_segment(spec.width, placed[0].rows.dtype if placed else np.uint32)
     sources = np.full(num_rows, EMPTY)
     for some in placed:
         sources[some.indices] = some.source
+    firsts = range(0, num_rows, size)
+    if spec.width >= _WIDE_ROW:
+        views = [empty] * num_rows
+        for some in placed:
+            for index, row in zip(some.indices.tolist(), some.rows, strict=True):
+                views[index] = row
+        return sources, (np.concatenate(views[first : first + size]).reshape(-1, spec.width) for first in firsts)
     joined = np.empty((num_rows, spec.width), empty.dtype)
     joined[sources == EMPTY] = empty
     for some in placed:
         joined[some.indices] = some.rows
-    return joined, sources
+    return sources, (joined[first : first + size] for first in firsts)

@@ -1,5 +1,7 @@
 """Texts to token ids, with the fastest engine that gives the same ids as `tokenizers`."""
 
+import gc
+from functools import cache
 from typing import Any
 
 from streampack.tokenize.base import Tokenizer
@@ -23,5 +25,13 @@ def load_tokenizer(source: Any, framing: tuple[str | int, ...] = (), retry_secon
     if hasattr(source, "encode_ordinary") and hasattr(source, "_mergeable_ranks"):
         return TiktokenTokenizer(source)
     if is_spec_source(source):
-        return PretrainedTokenizer(load_spec(source, framing, retry_seconds))
+        tokenizer = PretrainedTokenizer(load_spec(source, framing, retry_seconds))
+        _collect_once()
+        return tokenizer
     return ForeignTokenizer(source)
+
+
+@cache
+def _collect_once() -> None:
+    """Importing torch leaves a full collection due, which would otherwise stall one of the first steps."""
+    gc.collect()
