@@ -183,6 +183,14 @@ def test_an_edit_that_a_begun_phase_overrides_is_refused_with_the_phase_to_add(c
     assert len(list(without)) == 15
 
 
+def test_a_length_that_is_edited_under_a_later_packing_is_refused(corpus):
+    given = {"steps": 9, "phases": [{"step": 1, "packing": "greedy"}]}
+    first = dataset(corpus, **given)
+    list(islice(first, 3))
+    with pytest.raises(StateError, match="add the phase"):
+        dataset(corpus, seq_len=128, **given).load_state_dict(first.state_dict())
+
+
 def test_an_index_pins_a_folder(tmp_path):
     for name in ("train-1", "train-2", "valid-1"):
         write_jsonl(tmp_path / f"raw/{name}.jsonl", records(name[0], 50))

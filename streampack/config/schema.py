@@ -163,6 +163,8 @@ class Config(Reading, kw_only=True):
             raise ConfigError(f"`{ends[0]}` and `{ends[1]}` both say where the stream ends: give one")
         sources = self.sources()
         is_sized_by_sources = self.split == naming.TRAIN and all(source.epochs for source in sources.values())
+        if self.epochs and is_sized_by_sources:
+            raise ConfigError("`epochs` is given both for the stream and for its source: give one")
         if not ends and not is_sized_by_sources:
             self.epochs = 1
         if any(first > last for first, last in self.skip_steps):
@@ -173,8 +175,11 @@ class Config(Reading, kw_only=True):
         self._check_mix(sources)
 
     def _check_phases(self, sources: dict[str, SourceConfig]) -> None:
+        packings = [self.packing, *(own.packing for own in (*self.phases, *sources.values()) if own.packing)]
+        has_own_objectives = any(source.objective for source in sources.values())
+        suits_any_seq_len = all(packing.suits_any_seq_len for packing in packings) and not has_own_objectives
         for phase in self.phases:
-            changes_rows = phase.packing or (phase.seq_len and not self.packing.suits_any_seq_len)
+            changes_rows = phase.packing or (phase.seq_len and not suits_any_seq_len)
             if changes_rows and any(own and own.needs_fixed_batch for own in (self.packing, phase.packing)):
                 raise ConfigError("this packing's rows depend on one another, so no phase may change to it or from it")
             if self.epochs and (changes_rows or phase.exclude or phase.where) and phase.step != 0:

@@ -109,7 +109,7 @@ class Lanes:
                 filling = Filling(self.source, units, self._deal.side_by_side, stripe, self.grid.order, reader)
                 filling.begin(given, filters)
                 yield _Group(epoch, number, filling)
-                given = ()
+                given, filters = (), self.stage_at(course.now).filters
 
     def _shuffled(
         self, lane: int, start: SliceStart, groups: Iterator[_Group], course: Course, reader: Reader

@@ -44,8 +44,7 @@ def _refuse_overridden_edits(setup: Setup, state: State, timeline: Timeline, add
     step, ours = state.steps_begun, setup.overridden(timeline, state.steps_begun)
     edited = [name for name in ours if state.overridden.get(name, ours[name]) != ours[name]]
     planned = {name for _, phase in timeline.phases for name in phase.weights or ()}
-    is_renamed = len(setup.sources) <= len(state.sources) and not state.sources.keys() <= set(setup.weights)
-    for name in [] if is_renamed else added:
+    for name in added:
         if name not in planned and ours.get(f"the weight of {name!r}"):
             edited.append(f"the weight of {name!r}")
     now = [phase for start, phase in timeline.phases if start == step]
@@ -71,6 +70,12 @@ def _check_position(setup: Setup, state: State, timeline: Timeline) -> None:
         )
     if config.packing.needs_fixed_batch and was.global_batch_size != now.global_batch_size:
         raise StateError(f"this packing needs the state's global_batch_size, {was.global_batch_size}")
+    is_new_length = was.seq_len != now.seq_len and state.step not in (0, *timeline.stages)
+    if is_new_length and not timeline.packing(state.step).suits_any_seq_len:
+        phase = json.dumps({"step": state.step, "seq_len": now.seq_len})
+        raise StateError(
+            f"this packing's rows depend on seq_len: set that back to {was.seq_len}, and add the phase {phase}"
+        )
     if not state.rows:
         return
     is_same_step = was.is_like(now) and state.weights == timeline.weights_fingerprint(state.step)
