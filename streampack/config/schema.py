@@ -175,7 +175,8 @@ class Config(Reading, kw_only=True):
         self._check_mix(sources)
 
     def _check_phases(self, sources: dict[str, SourceConfig]) -> None:
-        packings = [self.packing, *(own.packing for own in (*self.phases, *sources.values()) if own.packing)]
+        packings = [self.packing, *(phase.packing for phase in self.phases if phase.packing)]
+        packings += [source.packing for source in sources.values() if source.packing]
         has_own_objectives = any(source.objective for source in sources.values())
         suits_any_seq_len = all(packing.suits_any_seq_len for packing in packings) and not has_own_objectives
         for phase in self.phases:
