@@ -85,7 +85,7 @@ def test_stripes_keep_the_promises_and_give_each_document_once(tmp_path):
     folder = write(tmp_path, "jsonl.gz", 2, count=12)
     check_promises(folder, lanes=(4, 2), seq_len=700, steps=12)
     expected = sorted(record["text"] for file in range(2) for record in records(file, 12))
-    assert sorted(documents(folder, lanes=(1, 5), shuffle=True, seq_len=512)) == expected
+    assert sorted(documents(folder, lanes=(1, 5), shuffle=True, packing="greedy", seq_len=512)) == expected
 
 
 def test_two_sources_over_the_same_files_are_shuffled_apart(tmp_path):
