@@ -9,13 +9,17 @@ import shutil
 from collections import Counter
 from itertools import islice
 
+import lightning
 import pytest
-from helpers import check_promises, cli, dataset, global_rows, make_shards, through_json, write_jsonl
+import transformers
+from helpers import check_promises, cli, dataset, global_rows, make_shards, through_json, tiny_model, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import FaultServer
 
 from streampack import ConfigError, DataError, StateError
+from streampack.integrations.lightning import DataModule
+from streampack.integrations.transformers import Trainer
 
 BOS, EOS, PAD, MASK = 256, 257, 258, 259
 
@@ -293,3 +297,20 @@ def test_a_mix_holds_what_its_weights_call_for(large_shards):
         state = dataset(mix, packing="best_fit", seq_len=2048, batch_size=8, steps=9, **more).state_dict()
         grids = [source[1] for source in json.loads(state["stream"])["sources"].values()]
         assert sum(columns * depth * max(buffer, piece) for columns, depth, buffer, piece, *_ in grids) <= most_mb << 20
+
+
+def test_trainer_and_lightning_report_each_sources_loss(corpus, other, tmp_path):
+    mix = {"a": {"path": corpus}, "b": {"path": other}}
+    validation = dataset(mix, holdout=0.02, split="validation")
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    metrics = Trainer(tiny_model("llama"), arguments, eval_dataset=validation.by_source()).evaluate()
+    assert metrics["eval_a_loss"] != metrics["eval_b_loss"]
+
+    class Sources(lightning.LightningModule):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            seen.update((dataloader_idx, name) for name in batch.sources if name)
+
+    seen = set()
+    trainer = lightning.Trainer(accelerator="cpu", barebones=True)
+    trainer.validate(Sources(), datamodule=DataModule({"validation": validation}.get, by_source=True))
+    assert seen == {(0, "a"), (1, "b")}
