@@ -106,3 +106,15 @@ def test_records_before_a_cursor_are_not_transformed(tmp_path, caplog):
     calls.clear()
     assert global_rows([second], 1) == global_rows([batches[70:]])
     assert 0 < len(calls) < 2500  # of over 5,000 before it
+
+
+@pytest.mark.parametrize("held", [24, 0])
+def test_lanes_of_one_process_share_a_files_reading_or_fall_back_to_their_own(held, tmp_path, monkeypatch):
+    folder, given = write(tmp_path, "jsonl.gz", 3), {"lanes": (4, 1), "seq_len": 4096, "steps": 40}
+    expected = global_rows([dataset(folder, batch_size=1, rank=rank, world_size=4, **given) for rank in range(4)])
+    monkeypatch.setattr("streampack.lanes.shared_unit._CHUNKS_PER_LANE", held)
+    assert global_rows([dataset(folder, batch_size=4, threads=2, **given)]) == expected
+    data = dataset(folder, batch_size=4, **given)
+    assert global_rows([data]) == expected
+    stored = sum(path.stat().st_size for path in folder.iterdir())
+    assert (data.stats()["bytes_read"] < 2 * stored) == bool(held)

@@ -2,6 +2,7 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice, pairwise, repeat
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import RawChunk, check_mostly_good
 from streampack.corpus.filters import Filters
 from streampack.corpus.stripes import WHOLE, Stripe
+from streampack.lanes.shared_unit import shared_chunks
 from streampack.lanes.source import Source
 from streampack.storage import Reader
 
@@ -25,9 +27,10 @@ class Filling:
     """A group's units while they fill buffers, `width` at a time, a chunk from each in rotation."""
 
     def __init__(
-        self, source: Source, units: list[int], width: int, stripe: Stripe, order: int, reader: Reader
+        self, source: Source, epoch: int, units: list[int], width: int, stripe: Stripe, order: int, reader: Reader
     ) -> None:
         self._source = source
+        self._epoch = epoch
         self._units = units
         self._width = width
         self._stripe = stripe
@@ -56,7 +59,10 @@ class Filling:
 
         if is_excluded():  # it keeps the turns that it has had, so that the others stay in place
             return repeat((place, None), self._passed[place])
-        return follow(documents.chunks(unit, self._reader, self._order))
+        open_unit = partial(documents.chunks, unit, self._reader, self._order)
+        if self._stripe == WHOLE:
+            return follow(open_unit())
+        return follow(shared_chunks((self._reader, id(documents), self._epoch, unit), open_unit))
 
     @property
     def given(self) -> tuple[int, ...]:

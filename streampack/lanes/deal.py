@@ -57,7 +57,7 @@ class Deal:
         self._is_staggered = grid.buffer_bytes >= 4 * grid.slice_bytes and self._group_units >= 8
         self.side_by_side = 1  # how many units a lane reads at once
         if self._sizes is not None and key is not None:
-            self.side_by_side = int(np.clip(_OPEN_UNITS // grid.num_lanes, 2, 8))
+            self.side_by_side = int(np.clip(_OPEN_UNITS // self._num_hands, 2, 8))
             self._hands = balance(self._sizes, self._num_hands)
 
     def groups(self, lane: int, epoch: int, first_group: int = 0) -> Iterator[list[int]]:
@@ -98,7 +98,7 @@ class Deal:
             units = list(self._in_file_order(lane))
         else:
             hand = self._hands[(lane // self._stripes + epoch) % self._num_hands]
-            key = keyed.key(keyed.key(self._key, epoch), lane)
+            key = keyed.key(keyed.key(self._key, epoch), lane // self._stripes)
             units = [hand[place] for place in keyed.permutation(key, len(hand))]
         groups: list[list[int]] = []
         num_bytes = 0.0
