@@ -11,7 +11,7 @@ from streampack.corpus import Units
 from streampack.errors import ConfigError
 from streampack.formats.base import CHUNK_BYTES, ORDER
 from streampack.lanes.deal import balance
-from streampack.lanes.evenness import SMALL_BYTES, Evenness
+from streampack.lanes.evenness import FAIR_SHARE, SMALL_BYTES, Evenness
 from streampack.lanes.grid import Grid, sharing
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.source import Source
@@ -26,7 +26,6 @@ _MOST_SHARING = 2
 _DEPTHS = (4, 2, 1)
 _UNITS_FOR_DEPTH = 2 * _BUFFER_BYTES // CHUNK_BYTES  # that a lane must have for it to be worth a rank's while
 _LEAST_UNITS = 12  # that a lane needs to shuffle
-_FAIR_SHARE = 0.95  # of the mean, that the lightest lane must hold
 _FEW_SOURCES = 4  # of a mix, up to which each may hold as much as a lone one
 _LEAST_SLICE_BYTES = 64 << 10
 
@@ -137,6 +136,6 @@ def _is_fair(units: Units, num_lanes: int, least_bytes: int) -> bool:
     if not (shuffles_well or are_few_files) or units.text_bytes < least_bytes * num_lanes:
         return False
     if sizes is None:
-        return int(each) >= _FAIR_SHARE * each
+        return int(each) >= FAIR_SHARE * each
     lightest = min(sizes[hand].sum() for hand in balance(sizes, num_lanes))
-    return bool(lightest >= _FAIR_SHARE * sizes.sum() / num_lanes)
+    return bool(lightest >= FAIR_SHARE * sizes.sum() / num_lanes)

@@ -27,7 +27,8 @@ _PROBED_UNITS = 32
 _UNPROBED_SPREAD = 0.6
 _LEAST_SPREAD = 0.02  # for what a sample misses
 _MOST_DEVIATION = 0.015  # of a hand's tokens from the mean
-_FAIR_SHARE = 0.97  # of the mean, that the lightest hand must hold
+FAIR_SHARE = 0.95  # of the mean, that the lightest hand must hold
+_CAREFUL_SHARE = 0.97  # where the worth of its bytes varies too
 
 
 class Evenness:
@@ -53,7 +54,9 @@ class Evenness:
         else:
             share = min(units.sizes[hand].sum() for hand in balance(units.sizes, num_hands)) / units.sizes.sum()
             share *= num_hands
-        return bool(share >= _FAIR_SHARE) and (self.goes_by_bytes or self._spread / sqrt(each) <= _MOST_DEVIATION)
+        if self.goes_by_bytes:
+            return bool(share >= FAIR_SHARE)
+        return bool(share >= _CAREFUL_SHARE) and self._spread / sqrt(each) <= _MOST_DEVIATION
 
     @cached_property
     def _spread(self) -> float:
