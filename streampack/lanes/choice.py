@@ -10,8 +10,7 @@ from streampack.config import Config
 from streampack.corpus import Units
 from streampack.errors import ConfigError
 from streampack.formats.base import CHUNK_BYTES, ORDER
-from streampack.lanes.deal import balance
-from streampack.lanes.evenness import FAIR_SHARE, SMALL_BYTES, Evenness
+from streampack.lanes.evenness import FAIR_SHARE, SMALL_BYTES, Evenness, lightest_share
 from streampack.lanes.grid import Grid, sharing
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.source import Source
@@ -135,7 +134,4 @@ def _is_fair(units: Units, num_lanes: int, least_bytes: int) -> bool:
     are_few_files = sizes is not None and num_lanes <= _USUAL_COLUMNS  # which shuffle no better in fewer lanes
     if not (shuffles_well or are_few_files) or units.text_bytes < least_bytes * num_lanes:
         return False
-    if sizes is None:
-        return int(each) >= FAIR_SHARE * each
-    lightest = min(sizes[hand].sum() for hand in balance(sizes, num_lanes))
-    return bool(lightest >= FAIR_SHARE * sizes.sum() / num_lanes)
+    return lightest_share(units, num_lanes) >= FAIR_SHARE

@@ -13,6 +13,7 @@ import numpy as np
 from isal import isal_zlib
 
 from streampack.core import keyed
+from streampack.corpus import Units
 from streampack.errors import DataError, Missing
 from streampack.formats import FileFormat
 from streampack.formats.base import Unparsed
@@ -31,12 +32,21 @@ FAIR_SHARE = 0.95  # of the mean, that the lightest hand must hold
 _CAREFUL_SHARE = 0.97  # where the worth of its bytes varies too
 
 
+def lightest_share(units: Units, num_hands: int) -> float:
+    """The bytes of the lightest hand, over the mean."""
+    if units.sizes is None:
+        each = len(units) / num_hands
+        return int(each) / each
+    lightest = min(units.sizes[hand].sum() for hand in balance(units.sizes, num_hands))
+    return float(lightest / units.sizes.sum() * num_hands)
+
+
 class Evenness:
     def __init__(self, source: Source, reader: Reader) -> None:
         self._source = source
         self._reader = reader
 
-    @property
+    @cached_property
     def goes_by_bytes(self) -> bool:
         """Whether bytes can stand for tokens: in shuffled shards and token files, unless records are filtered."""
         source = self._source
@@ -49,11 +59,7 @@ class Evenness:
         each = len(units) / num_hands
         if num_hands == 1 or each < 1:
             return num_hands == 1
-        if units.sizes is None:
-            share = int(each) / each
-        else:
-            share = min(units.sizes[hand].sum() for hand in balance(units.sizes, num_hands)) / units.sizes.sum()
-            share *= num_hands
+        share = lightest_share(units, num_hands)
         if self.goes_by_bytes:
             return bool(share >= FAIR_SHARE)
         return bool(share >= _CAREFUL_SHARE) and self._spread / sqrt(each) <= _MOST_DEVIATION
