@@ -59,8 +59,10 @@ def run(arguments: Namespace) -> None:
 def _rows(delivery: Delivery) -> Iterator[Row]:
     setup = delivery.stream.setup
     recipe = delivery.stream.recipe_at(delivery.plan.step)
-    built = recipe.objective.batches(delivery.rows, 1, recipe.spec, recipe.tokenizer, delivery.row_keys)
-    for flagged, slot, source, arrays in zip(delivery.rows, delivery.slots, delivery.sources, built, strict=True):
+    built = recipe.objective.batches(delivery.rows, 1, recipe.spec, recipe.tokenizer)
+    for flagged, slot, source, arrays in zip(
+        delivery.rows.tokens, delivery.slots, delivery.sources, built, strict=True
+    ):
         (ids,), (labels,) = base.inputs_and_labels(arrays)
         heading = f"slot {slot}, {'empty' if source == EMPTY else setup.sources[source].name}"
         if labels.ndim == 0:

@@ -1,7 +1,7 @@
 """Records, as formats give them, and documents, as lanes hold them.
 
 A record is a dict. A document is bytes, which are compact and have a size: UTF-8 text, token ids, or what
-an objective chose to keep of a record. Only a token file's documents stay arrays, which saves a copy.
+an objective chose to keep of a record. Only a token file's documents stay views of its ids, which saves a copy.
 """
 
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ class Texts(list[bytes]):
 
 
 class TokenArrays(list[Any]):
-    """Stands for records that are only token ids, inside the vocabulary, with an array for each."""
+    """Stands for records that are only token ids, inside the vocabulary, with a memoryview for each."""
 
 
 def too_large(where: str) -> DataError:

@@ -5,15 +5,15 @@ import random
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from streampack.core import failures
 from streampack.errors import Cancelled, Missing, StorageError, StreampackError
 
 log = logging.getLogger("streampack")
+P = ParamSpec("P")
 T = TypeVar("T")
 
 STALL_SECONDS = 10.0  # a wait this long is logged as a warning
@@ -35,11 +35,11 @@ class Attempts:
         with self._lock:
             self.counts[name] += amount
 
-    @contextmanager
-    def timing(self, stage: str) -> Iterator[None]:
+    def timed(self, stage: str, work: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
         began = time.perf_counter_ns()
-        yield
+        result = work(*args, **options)
         self.count(stage, time.perf_counter_ns() - began)
+        return result
 
     def take_counts(self) -> Counter[str]:
         with self._lock:

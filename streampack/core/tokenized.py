@@ -1,6 +1,8 @@
 """Records that are already tokenized, with their own padding, loss marks and boundaries."""
 
 from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from streampack.core.tokens import (
     SpacedTokens,
     Tokens,
     gather,
+    lengths_of,
     offsets_of,
 )
 
@@ -29,7 +32,15 @@ class Ids(bytes):
 
 def are_among(kinds: set[type]) -> bool:
     """Whether any documents of these types are already tokenized."""
-    return Ids in kinds or np.ndarray in kinds
+    return Ids in kinds or memoryview in kinds
+
+
+def from_views(documents: list[Any]) -> Tokens:
+    """Of token files' documents, which may differ in width."""
+    if len(set(map(attrgetter("format"), documents))) > 1:
+        return Tokens.join(list(map(np.asarray, documents)))
+    ids = np.frombuffer(b"".join(documents), np.asarray(documents[0]).dtype)
+    return Tokens(ids.astype(np.uint32), offsets_of(lengths_of(documents)))
 
 
 def without_frames(tokens: Tokens, bos: int | None, eos: int | None) -> Tokens:
@@ -37,8 +48,9 @@ def without_frames(tokens: Tokens, bos: int | None, eos: int | None) -> Tokens:
     starts, lasts = tokens.offsets[:-1], tokens.offsets[1:] - 1
     has_eos = tokens.ids[lasts] == eos
     has_bos = (tokens.ids[starts] == bos) & ~(has_eos & (starts == lasts))
-    if not has_bos.any() and has_eos.all():
-        return SpacedTokens(tokens.ids, lasts)
+    num_bos = np.count_nonzero(has_bos)
+    if num_bos in (0, len(lasts)) and np.count_nonzero(has_eos) == len(lasts):
+        return SpacedTokens(tokens.ids, lasts, has_heads=bool(num_bos))
     lengths = tokens.lengths - has_bos - has_eos
     return Tokens(gather(tokens.ids, starts + has_bos, lengths), offsets_of(lengths))
 

@@ -36,7 +36,7 @@ class Tokens:
 
     @staticmethod
     def join(sequences: Sequence[np.ndarray]) -> "Tokens":
-        ids = np.concatenate(sequences or [np.empty(0)]).astype(np.uint32, copy=False)
+        ids = np.concatenate(sequences or [np.empty(0)], dtype=np.uint32, casting="unsafe")
         return Tokens(ids, offsets_of(lengths_of(sequences)))
 
     @property
@@ -45,6 +45,10 @@ class Tokens:
 
     def split(self) -> list[np.ndarray]:
         return [self.ids[start:stop] for start, stop in pairwise(self.offsets.tolist())]
+
+    def after_empty_ones(self) -> "Tokens":
+        """Every second sequence, where the one before each is empty."""
+        return Tokens(self.ids, self.offsets[::2])
 
     def only(self, ids: np.ndarray, lengths: np.ndarray) -> "Tokens":
         """These ids as the sequences' own, less the sequences that have none."""
@@ -56,17 +60,34 @@ class Tokens:
 
 
 class SpacedTokens(Tokens):
-    """With a spare place after each sequence, as an engine leaves them. EOS goes there without a copy."""
+    """With a spare place after each sequence, as an engine leaves them, so that EOS goes there without a copy.
 
-    def __init__(self, spaced: np.ndarray, spares: np.ndarray) -> None:
-        self.spaced, self.spares = spaced, spares
-        self.offsets = np.concatenate([[0], spares - np.arange(len(spares))])
+    If it `has_heads`, there is one before each too, for BOS.
+    """
+
+    def __init__(self, spaced: np.ndarray, spares: np.ndarray, has_heads: bool = False) -> None:
+        self.spaced = spaced
+        self.spares = spares
+        self.has_heads = has_heads
+        self.edges = np.zeros(len(spares) + 1, np.int64)  # of the sequences with their spare places
+        np.add(spares, 1, out=self.edges[1:])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.spares - self.edges[:-1] - self.has_heads
+
+    @cached_property
+    def offsets(self) -> np.ndarray:  # type: ignore[override]
+        return offsets_of(self.lengths)
 
     @cached_property
     def ids(self) -> np.ndarray:  # type: ignore[override]
         if are_long(lengths := self.lengths):
             return gather(self.spaced, self.spares - lengths, lengths)
-        return np.delete(self.spaced, self.spares)
+        return np.delete(self.spaced, np.append(self.spares, self.edges[:-1]) if self.has_heads else self.spares)
+
+    def after_empty_ones(self) -> Tokens:
+        return SpacedTokens(self.spaced, self.spares[1::2], has_heads=True)
 
 
 def divide_up(amount: Any, size: Any) -> Any:
@@ -80,13 +101,16 @@ def lengths_of(items: Sequence[Sized]) -> np.ndarray:
 
 def distinct(*arrays: np.ndarray) -> np.ndarray:
     """Their values, sorted. For integers this is many times faster than `np.unique`."""
-    values = np.sort(np.concatenate(arrays))
-    return values[np.append(True, values[1:] != values[:-1])]
+    values = np.concatenate(arrays)
+    values.sort()
+    is_new = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=is_new[1:])
+    return values[is_new]
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
+    lengths.cumsum(out=offsets[1:])
     return offsets
 
 

@@ -88,22 +88,22 @@ class Progress:
             self._add_given(self._counts)
             self._delivery, self._width = delivery, 0
         self._num_rows = num_rows
-        self._width = max(self._width, width)
+        if width > self._width:
+            self._width = width
         self._capacity += batch_size * width
 
     def _add_given(self, totals: list[Counter[str]]) -> None:
         if self._delivery is None:
             return
-        rows = self._delivery.rows[: self._num_rows, : self._width]
-        sources = self._delivery.sources[: self._num_rows]
-        is_one_source = len(totals) == 1
-        for source in [0] if is_one_source else set(sources.tolist()) - {EMPTY}:
-            own = rows if is_one_source else rows[sources == source]
-            has_padding = (own[:, -1] & PADDING).any()
+        for source in set(self._delivery.sources[: self._num_rows].tolist()) - {EMPTY}:
+            is_given = self._delivery.sources == source
+            is_given[self._num_rows :] = False
+            num_rows = int(np.count_nonzero(is_given))
+            flagged = self._delivery.rows.flagged_in(is_given, self._width)
             counts = totals[source]
-            counts["rows"] += int(np.count_nonzero(sources == source))
-            counts["tokens"] += own.size - int(np.count_nonzero(own & PADDING)) if has_padding else own.size
-            counts["documents"] += int(np.count_nonzero(own >= DOCUMENT))
+            counts["rows"] += num_rows
+            counts["tokens"] += num_rows * self._width - int(np.count_nonzero(flagged & PADDING))
+            counts["documents"] += int(np.count_nonzero(flagged >= DOCUMENT))
 
     def state(self) -> State:
         return self._delivery.state_after(self._num_rows) if self._delivery else self.stream.start

@@ -31,17 +31,18 @@ class _Column:
             stop = min(start + _PAGE * self._dtype.itemsize, self.stop_byte)
             return np.frombuffer(self._reader.read(self._file, start, stop), self._dtype)
 
-        return self._reader.remember((self._file, self._offset, number), read)
+        page = self._reader.remembered((self, number))
+        return self._reader.remember((self, number), read) if page is None else page
 
     def at(self, index: int) -> int:
-        return int(self._page(index // _PAGE)[index % _PAGE])
+        return int(self._page(index // _PAGE).item(index % _PAGE))
 
     def between(self, start: int, stop: int) -> np.ndarray:
         if start >= stop:
             return np.empty(0, np.int64)
-        first = start // _PAGE
-        pages = [self._page(number) for number in range(first, (stop - 1) // _PAGE + 1)]
-        return np.concatenate(pages, dtype=np.int64)[start - first * _PAGE : stop - first * _PAGE]
+        firsts = range(start - start % _PAGE, stop, _PAGE)
+        parts = [self._page(first // _PAGE)[max(0, start - first) : stop - first] for first in firsts]
+        return np.concatenate(parts, dtype=np.int64)
 
     def search(self, value: int, largest: int) -> int:
         """The first index with at least `value`, in a sorted column. Interpolating takes two or three reads."""
@@ -55,14 +56,19 @@ class _Column:
             guess = min(max(low + int(share * (high - low)), low), high - 1)
             first = guess - guess % _PAGE
             page = self._page(guess // _PAGE)
-            if page[0] >= value:
+            at = int(page.searchsorted(value))
+            if at == 0:
                 high, high_value = first, int(page[0])
-            elif page[-1] < value:
+            elif at == len(page):
                 low, low_value = first + len(page), int(page[-1])
             else:
-                return first + int(page.searchsorted(value))
+                return first + at
             num_tries += 1
         return low
+
+
+def _ever_falls(values: np.ndarray) -> bool:
+    return bool(np.count_nonzero(values[1:] < values[:-1]))
 
 
 class Index(ABC):
@@ -81,7 +87,7 @@ class Index(ABC):
         """In tokens: the start of each document that starts in this range, and the end of the last."""
         edges = self._edges(start, stop)
         is_inside = start <= edges[0] and edges[-1] * self.dtype.itemsize <= self._data.size
-        if not is_inside or (np.diff(edges) < 0).any():
+        if not is_inside or _ever_falls(edges):
             raise self.disagreement(f"its documents near token {start:,} are out of order")
         return edges
 
@@ -120,16 +126,18 @@ class MegatronIndex(Index):
     def _edges(self, start: int, stop: int) -> np.ndarray:
         width, num_sequences = self.dtype.itemsize, self._offsets.count
         low, high = (self._offsets.search(token * width, self._data.size) for token in (start, stop))
-        firsts = np.arange(low, high + 1)
         if self._has_documents:
             low, high = (self._firsts.search(sequence, num_sequences) for sequence in (low, high))
             firsts = self._firsts.between(low, high + 1)
-        if not len(firsts) or (np.diff(firsts) < 0).any() or not 0 <= firsts[0] <= firsts[-1] <= num_sequences:
+        else:
+            firsts = np.arange(low, high + 1)
+        if not len(firsts) or _ever_falls(firsts) or not 0 <= firsts[0] <= firsts[-1] <= num_sequences:
             raise self.disagreement(f"its documents near token {start:,} are out of order")
         first, last = int(firsts[0]), int(firsts[-1])
-        end = self._offsets.at(last) if last < num_sequences else self._data.size
-        offsets = np.append(self._offsets.between(first, last), end)
-        if (np.diff(offsets) != self._lengths.between(first, last) * width).any():
+        offsets = self._offsets.between(first, min(last + 1, num_sequences))
+        if last == num_sequences:
+            offsets = np.append(offsets, self._data.size)
+        if np.count_nonzero(offsets[1:] - offsets[:-1] != self._lengths.between(first, last) * width):
             raise self.disagreement(f"the lengths near token {start:,} do not match their offsets")
         return offsets[firsts - first] // width
 

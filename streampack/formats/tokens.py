@@ -9,6 +9,7 @@ import numpy as np
 from streampack.config import Reading
 from streampack.core import keyed, records
 from streampack.core.records import TokenArrays
+from streampack.core.tokens import distinct
 from streampack.errors import ConfigError, DataError
 from streampack.formats.base import CHUNK_BYTES, Chunk, FileFormat, Vocabulary, Wanted
 from streampack.formats.token_layout import Layout, beside, find_layout
@@ -75,7 +76,8 @@ class TokenFile(FileFormat):
         if has_loss is not None and not has_loss.all():
             yield [{"input_ids": ids[start:stop], "loss_mask": has_loss[start:stop]} for start, stop in spans]
         elif wanted.text_field in ("text", "input_ids"):
-            yield TokenArrays([ids[start:stop] for start, stop in spans])
+            view = ids.data  # which is sliced far sooner than an array
+            yield TokenArrays([view[start:stop] for start, stop in spans])
         else:
             yield [{"input_ids": ids[start:stop]} for start, stop in spans]
 
@@ -126,7 +128,7 @@ class _Tokens:
         if not self._count:
             return _Documents(self._between(0, 0), np.zeros(1, np.int64))
         edges = self.layout.index.edges(self._start_of(unit), self._start_of(unit + 1))
-        edges = edges[np.append(True, edges[1:] > edges[:-1])]  # a document of no tokens is none
+        edges = distinct(edges)  # a document of no tokens is none
         return _Documents(self._between(int(edges[0]), int(edges[-1])), edges)
 
     def _starts_in(self, ids: np.ndarray, first: int) -> np.ndarray:

@@ -94,7 +94,7 @@ def trace(stream: Stream, slots: list[int] | None = None) -> list[Segment]:
     segments: list[Segment] = []
     with stream.setup.reader() as reader:
         for delivery in first_step(stream):
-            rows = delivery.rows[:, : delivery.plan.shape.seq_len]
+            rows = delivery.rows.tokens[:, : delivery.plan.shape.seq_len]
             for slot, source, row in zip(delivery.slots.tolist(), delivery.sources.tolist(), rows, strict=True):
                 if source != EMPTY and (slots is None or slot in slots):
                     segments += numbered[source].segments(stream.start.step, slot, row, reader)

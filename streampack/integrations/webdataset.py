@@ -18,6 +18,7 @@ from streampack.config import make_config
 from streampack.config.schema import LONE_SOURCE
 from streampack.core import keyed
 from streampack.core.records import BadRecord
+from streampack.core.rows import FlaggedRows
 from streampack.core.tokens import divide_up
 from streampack.delivery.deliver import EMPTY
 from streampack.errors import ConfigError, DataError
@@ -62,7 +63,7 @@ class Pack:
             key = keyed.key(self._key, worker and worker.id, step, int(rows.sum()))
             keys = partial(keyed.hashes, key, np.arange(size))
             sources = np.where(np.arange(size) < num_rows, 0, EMPTY)
-            yield from build_batches(recipe, rows, keys, [step], [LONE_SOURCE, None], sources)
+            yield from build_batches(recipe, FlaggedRows(rows, keys), [step], [LONE_SOURCE, None], sources)
 
     def _slices(self, samples: Iterable[Any]) -> Iterator[Slice]:
         recipe, tick, counts = self._recipe, 0, Counter[str]()

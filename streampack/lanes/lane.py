@@ -18,6 +18,7 @@ from streampack.core import keyed
 from streampack.core.tokens import DOCUMENT, PADDING, Tokens
 from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import nothing_kept
+from streampack.corpus.filters import Filters
 from streampack.errors import DataError, StreampackError
 from streampack.lanes import buffers
 from streampack.lanes.buffers import Filling
@@ -139,14 +140,17 @@ class Lanes:
     def _fill(self, filling: Filling, stage: int, course: Course, reader: Reader) -> tuple[DocumentChunk | None, bool]:
         """The next buffer, and whether it is lost: begun before a file was excluded that cannot be read now."""
         given, latest = filling.given, self.stage_at(course.last).filters
-        with reader.timing("read"):
-            try:
-                return filling.fill(self.grid.buffer_bytes, self.stage_at(stage).filters), False
-            except StreampackError as error:
-                if not (error.unreadable and latest.excludes(error.unreadable)):
-                    raise
-            filling.begin(given, latest)
-            return filling.fill(self.grid.buffer_bytes, latest) or DocumentChunk.join([]), True
+
+        def fill(filters: Filters) -> DocumentChunk | None:
+            return reader.timed("read", filling.fill, self.grid.buffer_bytes, filters)
+
+        try:
+            return fill(self.stage_at(stage).filters), False
+        except StreampackError as error:
+            if not (error.unreadable and latest.excludes(error.unreadable)):
+                raise
+        filling.begin(given, latest)
+        return fill(latest) or DocumentChunk.join([]), True
 
     def slices_of(self, buffer: DocumentChunk, key: int) -> deque[DocumentChunk]:
         return buffers.cut_into_slices(buffers.shuffle(buffer, key) if self.shuffle else buffer, self.grid.slice_bytes)
@@ -196,12 +200,10 @@ class Lanes:
     def pack(self, chunk: DocumentChunk, start: SliceStart, recipe: Recipe, reader: Reader) -> Packed:
         if not chunk.documents:
             return np.empty(0)
-        with reader.timing("tokenize"):
-            tokens, owners = self.tokenize(chunk, recipe, start.epoch)
+        tokens, owners = reader.timed("tokenize", self.tokenize, chunk, recipe, start.epoch)
         context = PackContext(chunk.counts, start.tick, self.rows_per_step, self.key)
         try:
-            with reader.timing("pack"):
-                return recipe.packing.pack(tokens, recipe.spec, context)
+            return reader.timed("pack", recipe.packing.pack, tokens, recipe.spec, context)
         except TooLong as error:
             where = ", ".join(self.source.documents.locate(int(chunk.origins[owners[error.index]]), reader))
             raise DataError(

@@ -1,7 +1,7 @@
 """What an objective is. The defaults here are those of plain text."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -10,13 +10,17 @@ import numpy as np
 
 from streampack.core import records, tokenized
 from streampack.core.records import MISSING, BadRecord, Record
+from streampack.core.rows import FlaggedRows
 from streampack.core.tokenized import Ids
 from streampack.core.tokens import ID_MASK, PADDING, SEGMENT, Tokens, divide_up, lengths_of
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
 
 Arrays = dict[str, Any]
-RowKeys = Callable[[], np.ndarray]  # 64 random bits for each row, fixed by its step and slot
+# Rows become arrays this many tokens at a time: enough to share the cost of each operation,
+# and few enough to stay in the CPU's cache.
+_RUN_TOKENS = 1 << 17
+_NARROWING = 4  # batches that are narrowed have about this many times fewer tokens than their rows have room for
 
 
 class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, frozen=True):
@@ -86,11 +90,14 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
 
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
         kinds = set(map(type, documents))
-        if kinds == {np.ndarray}:
-            return tokenized.without_frames(Tokens.join(documents), spec.bos, spec.eos)  # type: ignore[arg-type]
+        if kinds == {memoryview}:
+            return tokenized.without_frames(tokenized.from_views(documents), spec.bos, spec.eos)
         if not tokenized.are_among(kinds):
-            return tokenizer.encode(documents)
-        documents = [Ids(one.astype(np.uint32).tobytes()) if isinstance(one, np.ndarray) else one for one in documents]
+            gets_bos = spec.bos is not None and spec.style == "document"
+            return tokenizer.encode_for_bos(documents) if gets_bos else tokenizer.encode(documents)
+        documents = [
+            Ids(np.array(one, np.uint32).tobytes()) if isinstance(one, memoryview) else one for one in documents
+        ]
         encoded = iter(tokenizer.encode([text for text in documents if not isinstance(text, Ids)]).split())
         sequences = [
             tokenized.documents_in(document, spec.bos, spec.eos) if isinstance(document, Ids) else [next(encoded)]
@@ -116,10 +123,8 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         """None if a batch needs no 4D mask; empty if it needs one; else each kind of layer's reach."""
         return None
 
-    def batches(
-        self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys
-    ) -> Iterator[Arrays]:
-        """Several batches are built at once, so that small ones share the cost of each array operation."""
+    def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
+        """Each is built when it is needed, along with the others of its run."""
         raise NotImplementedError
 
 
@@ -127,15 +132,43 @@ def inputs_and_labels(batch: Arrays) -> tuple[Any, Any]:
     return (batch["inputs"], batch["targets"]) if "inputs" in batch else (batch["input_ids"], batch["labels"])
 
 
+def runs_of(num_rows: int, batch_size: int, spec: RowSpec) -> list[slice]:
+    """The rows that become arrays together: whole batches, and as many in each run but the last."""
+    num_tokens = _RUN_TOKENS * _NARROWING if spec.pad_to else _RUN_TOKENS
+    size = batch_size * max(1, num_tokens // (batch_size * spec.seq_len))
+    return [slice(first, min(first + size, num_rows)) for first in range(0, num_rows, size)]
+
+
 def ids_of(rows: np.ndarray) -> np.ndarray:
     return (rows & ID_MASK).astype(np.int64)
 
 
-def segment_starts(rows: np.ndarray) -> np.ndarray:
-    """Positions in the flattened rows."""
+def segment_edges(rows: np.ndarray) -> np.ndarray:
+    """In the flattened rows: where each segment starts, and where the last ends."""
     is_start = rows >= SEGMENT
     is_start[:, 0] = True
-    return is_start.ravel().nonzero()[0]
+    return np.append(is_start.ravel().nonzero()[0], rows.size)
+
+
+def positions(rows: np.ndarray) -> np.ndarray:
+    """Each token's place in its segment."""
+    return next(positions_by_run(segment_edges(rows), rows.shape[1], [slice(0, len(rows))]))
+
+
+def positions_by_run(edges: np.ndarray, width: int, runs: list[slice]) -> Iterator[np.ndarray]:
+    """They are worked out in the narrowest type, which moves the least memory."""
+    columns = np.arange(width, dtype=np.min_scalar_type(width))
+    first_columns = columns[edges[:-1] % width]
+    lengths = edges[1:] - edges[:-1]
+    for own in places_by_run(edges, width, runs):
+        starts = first_columns[own].repeat(lengths[own]).reshape(-1, width)
+        yield np.subtract(columns, starts, out=starts).astype(np.int64)
+
+
+def places_by_run(places: np.ndarray, width: int, runs: list[slice]) -> Iterator[slice]:
+    """Which of these sorted places in the flattened rows each run has."""
+    stops = places.searchsorted([run.stop * width for run in runs]).tolist()
+    return map(slice, [0, *stops], stops)
 
 
 def segment_numbers(rows: np.ndarray) -> np.ndarray:
@@ -157,7 +190,8 @@ def narrowed(rows: np.ndarray, batch_size: int, spec: RowSpec) -> tuple[np.ndarr
 
 
 def split(arrays: Arrays, widths: list[int], batch_size: int) -> Iterator[Arrays]:
-    if any(not array.flags.c_contiguous or array.shape[1] != min(widths) for array in arrays.values()):
+    narrowest = min(widths)
+    if any(not array.flags.c_contiguous or array.shape[1] != narrowest for array in arrays.values()):
         for number, width in enumerate(widths):
             own = np.s_[number * batch_size : (number + 1) * batch_size, :width]
             yield {name: np.ascontiguousarray(array[own]) for name, array in arrays.items()}

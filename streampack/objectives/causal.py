@@ -10,15 +10,15 @@ import msgspec
 import numpy as np
 
 from streampack.core import fingerprints, keyed
-from streampack.core.tokens import CONTEXT, ID_MASK, PADDING, SEGMENT, SPECIAL, Tokens, are_long, distinct, ranges
+from streampack.core.rows import Flagged, FlaggedRows
+from streampack.core.tokens import CONTEXT, DOCUMENT, PADDING, SEGMENT, SPECIAL, Tokens, distinct
 from streampack.errors import ConfigError
 from streampack.objectives import base, fim
-from streampack.objectives.base import Arrays, Objective, RowKeys
+from streampack.objectives.base import Arrays, Objective
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
-_COUNTING = np.arange(1 << 17)
 
 
 class Causal(Objective, tag="causal", frozen=True):
@@ -81,55 +81,75 @@ class Causal(Objective, tag="causal", frozen=True):
             sequences.append(ids)
         return Tokens.join(sequences)
 
-    def batches(
-        self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys
-    ) -> Iterator[Arrays]:
-        rows, widths = base.narrowed(rows, batch_size, spec)
-        # Most tokens have no flag, so all further work is on those that do.
-        ids = rows.astype(np.int64, order="C")
-        flat = ids.reshape(-1)
-        flagged = (rows > ID_MASK).reshape(-1).nonzero()[0]
-        flags = flat[flagged]
-        flat[flagged] = flags & ID_MASK
-        starts = flagged[flags >= SEGMENT]
-        unscored = flagged[flags & (PADDING | CONTEXT | (0 if self.loss_on_special else SPECIAL)) != 0]
-
-        labels = ids.copy()
-        labels[:, 0] = self.ignore_index
-        labels.reshape(-1)[unscored] = self.ignore_index
-        if self.isolate:
-            labels.reshape(-1)[starts] = self.ignore_index
-
-        arrays = {"input_ids": ids, "labels": labels}
-        if self.shift:
-            rows = rows[:, :-1]
-            arrays = {"inputs": ids[:, :-1], "targets": labels[:, 1:]}
-            starts = base.segment_starts(rows)
-        if self.token_type_ids:
-            arrays["token_type_ids"] = base.segment_numbers(rows)
-        boundaries = None
-        if spec.pad_to:
-            arrays["attention_mask"] = base.attention_mask(rows)
-        elif self.isolate:
-            edges = distinct(starts, np.arange(0, rows.size + 1, rows.shape[1]))
-            arrays["position_ids"] = positions(edges[1:] - edges[:-1]).reshape(rows.shape)
-            boundaries = variable_length_keys(edges, batch_size * rows.shape[1])
-
-        most_ignored = len(unscored) + len(starts) + batch_size
+    def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
+        rows, widths = base.narrowed(given.tokens, batch_size, spec)
+        runs = base.runs_of(len(rows), batch_size, spec)
+        flagged = None if spec.pad_to else given.few_flagged
+        inputs = rows[:, :-1] if self.shift else rows
+        has_boundaries = self.isolate and not spec.pad_to
+        if has_boundaries:
+            edges = _segment_edges(inputs, None if self.shift else flagged)
+            positions = base.positions_by_run(edges, spec.seq_len, runs)
+            boundaries = variable_length_keys(edges, batch_size * spec.seq_len)
+        most_ignored = len(flagged[0]) + batch_size if flagged else rows.size
         may_be_empty = not self.shift and most_ignored >= batch_size * min(widths)
-        for batch in base.split(arrays, widths, batch_size):
-            if boundaries:
-                # With a cache, transformers does not look for packed rows.
-                batch.update(next(boundaries), use_cache=False)
-            if may_be_empty and all((row == self.ignore_index).all() for row in batch["labels"]):
-                batch["num_items_in_batch"] = 1  # transformers then divides by this, not by zero
-            yield batch
+
+        built = self._by_flagged(rows, runs, flagged) if flagged else self._by_passes(rows, runs)
+        for run, (ids, labels) in zip(runs, built, strict=True):
+            labels[:, 0] = self.ignore_index
+            if self.shift:
+                arrays = {"inputs": ids[:, :-1], "targets": labels[:, 1:]}
+            else:
+                arrays = {"input_ids": ids, "labels": labels}
+            if self.token_type_ids:
+                arrays["token_type_ids"] = base.segment_numbers(inputs[run])
+            if spec.pad_to:
+                arrays["attention_mask"] = base.attention_mask(inputs[run])
+            if has_boundaries:
+                arrays["position_ids"] = next(positions)
+            for batch in base.split(arrays, widths[run.start // batch_size : run.stop // batch_size], batch_size):
+                if has_boundaries:
+                    batch.update(next(boundaries))
+                if may_be_empty and all((row == self.ignore_index).all() for row in batch["labels"]):
+                    batch["num_items_in_batch"] = 1  # transformers then divides by this, not by zero
+                yield batch
+
+    def _labels(self, tokens: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        unscored = PADDING | CONTEXT
+        if self.isolate:
+            unscored |= DOCUMENT | SEGMENT
+        if not self.loss_on_special:
+            unscored |= SPECIAL
+        return np.where(tokens & unscored == 0, ids, self.ignore_index)
+
+    def _by_passes(self, rows: np.ndarray, runs: list[slice]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each run's ids and labels."""
+        for run in runs:
+            ids = base.ids_of(rows[run])
+            yield ids, self._labels(rows[run], ids)
+
+    def _by_flagged(
+        self, rows: np.ndarray, runs: list[slice], flagged: Flagged
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The same, from the rows as they are, with the few flagged tokens put right."""
+        places, tokens = flagged
+        right_ids = base.ids_of(tokens)
+        right_labels = self._labels(tokens, right_ids)
+        width = rows.shape[1]
+        places_in_run = places % (runs[0].stop * width)
+        for run, own in zip(runs, base.places_by_run(places, width, runs), strict=True):
+            ids = rows[run].astype(np.int64)
+            ids.put(places_in_run[own], right_ids[own])
+            labels = rows[run].astype(np.int64)  # which reads half as much as a copy would
+            labels.put(places_in_run[own], right_labels[own])
+            yield ids, labels
 
 
-def positions(lengths: np.ndarray) -> np.ndarray:
-    if not are_long(lengths) or lengths.max() > len(_COUNTING):
-        return ranges(0, lengths)
-    return np.concatenate([_COUNTING[:length] for length in lengths.tolist()])
+def _segment_edges(rows: np.ndarray, flagged: Flagged | None) -> np.ndarray:
+    if flagged is None:
+        return base.segment_edges(rows)
+    places, tokens = flagged
+    return distinct(places[tokens >= SEGMENT], np.arange(0, rows.size + 1, rows.shape[1]))
 
 
 def variable_length_keys(edges: np.ndarray, batch_tokens: int) -> Iterator[Arrays]:
@@ -139,4 +159,10 @@ def variable_length_keys(edges: np.ndarray, batch_tokens: int) -> Iterator[Array
     longest = np.maximum.reduceat(edges[1:] - edges[:-1], firsts[:-1]).tolist()
     for number, ((first, last), most) in enumerate(zip(pairwise(firsts.tolist()), longest, strict=True)):
         bounds = edges[first : last + 1] - number * batch_tokens
-        yield {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": most, "max_length_k": most}
+        yield {
+            "cu_seq_lens_q": bounds,
+            "cu_seq_lens_k": bounds,
+            "max_length_q": most,
+            "max_length_k": most,
+            "use_cache": False,  # with a cache, transformers does not look for packed rows
+        }

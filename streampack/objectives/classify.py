@@ -12,10 +12,11 @@ import numpy as np
 
 from streampack.core import fingerprints, keyed, records
 from streampack.core.records import BadRecord, Record
+from streampack.core.rows import FlaggedRows
 from streampack.core.tokens import PADDING, SECOND, SPECIAL, Tokens, divide_up
 from streampack.errors import ConfigError
 from streampack.objectives import base
-from streampack.objectives.base import Arrays, Objective, RowKeys
+from streampack.objectives.base import Arrays, Objective
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
 
@@ -120,9 +121,11 @@ class Classify(Objective, tag="classify", frozen=True):
             pairs.append(np.concatenate([first, between, second]))
         return Tokens.join(pairs)
 
-    def batches(
-        self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys
-    ) -> Iterator[Arrays]:
+    def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
+        for run in base.runs_of(len(given.tokens), batch_size, spec):
+            yield from self._labelled(given.tokens[run], batch_size, spec, tokenizer)
+
+    def _labelled(self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
         stored = rows[:, -1].copy()
         labels = stored.view(np.float32) if self.regression else stored.view(np.int32).astype(np.int64)
         labels[rows[:, 0] & PADDING != 0] = self.ignore_index

@@ -8,12 +8,13 @@ import numpy as np
 from streampack import custom
 from streampack.core import tokenized
 from streampack.core.records import Record
+from streampack.core.rows import FlaggedRows
 from streampack.core.tokens import CONTEXT, PADDING, SEGMENT
 from streampack.custom import CustomObjective, Rows
 from streampack.errors import ConfigError
 from streampack.objectives import base
-from streampack.objectives.base import Arrays, RowKeys
-from streampack.objectives.causal import Causal, positions
+from streampack.objectives.base import Arrays
+from streampack.objectives.causal import Causal
 from streampack.packing import RowSpec
 from streampack.tokenize import Tokenizer
 
@@ -49,14 +50,12 @@ class Custom(Causal, tag="custom", frozen=True, kw_only=True):
         ids, is_target = found
         return tokenized.as_ids({"input_ids": ids, "loss_mask": is_target}, "input_ids", tokenizer.size)
 
-    def batches(
-        self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys
-    ) -> Iterator[Arrays]:
+    def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
         if not self._overrides("batch"):
-            yield from super().batches(rows, batch_size, spec, tokenizer, row_keys)
+            yield from super().batches(given, batch_size, spec, tokenizer)
             return
-        rows, widths = base.narrowed(rows, batch_size, spec)
-        keys = row_keys()
+        rows, widths = base.narrowed(given.tokens, batch_size, spec)
+        keys = given.keys()
         for number, width in enumerate(widths):
             own = slice(number * batch_size, (number + 1) * batch_size)
             batch = dict(self.custom.batch(_unpacked(rows[own, :width], keys[own])))
@@ -68,12 +67,11 @@ class Custom(Causal, tag="custom", frozen=True, kw_only=True):
 def _unpacked(rows: np.ndarray, keys: np.ndarray) -> Rows:
     is_target = rows & (PADDING | CONTEXT | SEGMENT) == 0
     is_target[:, 0] = False
-    lengths = np.diff(base.segment_starts(rows), append=rows.size)
     return Rows(
         ids=base.ids_of(rows),
         is_padding=rows & PADDING != 0,
         is_target=is_target,
         segment_ids=base.segment_numbers(rows),
-        position_ids=positions(lengths).reshape(rows.shape),
+        position_ids=base.positions(rows),
         keys=keys,
     )

@@ -9,11 +9,11 @@ import msgspec
 import numpy as np
 
 from streampack.core import keyed
+from streampack.core.rows import FlaggedRows
 from streampack.core.tokens import CONTEXT, PADDING, SEGMENT, SPECIAL
 from streampack.errors import ConfigError
 from streampack.objectives import base
-from streampack.objectives.base import Arrays, Objective, RowKeys
-from streampack.objectives.causal import positions
+from streampack.objectives.base import Arrays, Objective
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
 
@@ -55,13 +55,18 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
             raise ConfigError("the tokenizer has no mask token: set the objective's `mask_token`")
         return found
 
-    def batches(
-        self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer, row_keys: RowKeys
+    def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
+        keys = given.keys()
+        for run in base.runs_of(len(keys), batch_size, spec):
+            yield from self._masked(given.tokens[run], keys[run], batch_size, spec, tokenizer)
+
+    def _masked(
+        self, rows: np.ndarray, keys: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer
     ) -> Iterator[Arrays]:
         rows, widths = base.narrowed(rows, batch_size, spec)
         ids, mask_id = base.ids_of(rows), self._mask_id(tokenizer)
         vocabulary = _vocabulary(tokenizer, (spec.bos, spec.eos, spec.pad, mask_id), self.unit == "word")
-        bits = _token_bits(row_keys(), rows.shape[1])
+        bits = _token_bits(keys, rows.shape[1])
 
         at = self._select(bits, rows, ids, vocabulary).ravel().nonzero()[0]
         originals = ids.ravel()[at]
@@ -81,8 +86,7 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         arrays = {"input_ids": ids, "labels": labels, "attention_mask": base.attention_mask(rows)}
         if self.isolate and not spec.pad_to:
             first = tokenizer.first_position if self.first_position is None else self.first_position
-            lengths = np.diff(base.segment_starts(rows), append=rows.size)
-            arrays["position_ids"] = positions(lengths).reshape(rows.shape) + first
+            arrays["position_ids"] = base.positions(rows) + first
         return base.split(arrays, widths, batch_size)
 
     def mask_windows(self, spec: RowSpec, tokenizer: Tokenizer) -> dict[str, int | None] | None:

@@ -168,9 +168,9 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
 
 def with_bos_and_eos(tokens: Tokens, bos: int | None, eos: int | None, has_bos: np.ndarray | None = None) -> Tokens:
     """Put BOS before each sequence, or each that `has_bos`, and EOS after each. Uses `tokens` up."""
-    if isinstance(tokens, SpacedTokens) and bos is None and eos is not None:
-        tokens.spaced[tokens.spares] = eos | SPECIAL
-        return Tokens(tokens.spaced, np.concatenate([[0], tokens.spares + 1]))
+    frames_all = eos is not None and has_bos is None
+    if isinstance(tokens, SpacedTokens) and frames_all and tokens.has_heads == (bos is not None):
+        return _in_spare_places(tokens, bos, eos)
     gets_bos = np.full(len(tokens.lengths), bos is not None)
     if has_bos is not None:
         gets_bos &= has_bos
@@ -193,6 +193,13 @@ def with_bos_and_eos(tokens: Tokens, bos: int | None, eos: int | None, has_bos: 
     if eos is not None:
         ids[tails] = np.where(ids[tails - 1] & CONTEXT_NEXT, eos | SPECIAL | CONTEXT, eos | SPECIAL)
     return Tokens(ids, offsets)
+
+
+def _in_spare_places(tokens: SpacedTokens, bos: int | None, eos: int | None) -> Tokens:
+    for places, token in ((tokens.edges[:-1], bos), (tokens.spares, eos)):
+        if token is not None:
+            tokens.spaced[places] = token | SPECIAL
+    return Tokens(tokens.spaced, tokens.edges)
 
 
 def start_padding(rows: np.ndarray, lengths: np.ndarray) -> None:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain, islice
 from math import ceil
 
 from streampack.batch import Batch, delivery_of, details_of, with_details
+from streampack.core.rows import FlaggedRows
 from streampack.delivery import threads
-from streampack.delivery.deliver import Delivery, deliveries
+from streampack.delivery.deliver import Delivery, deliveries, row_keys
 from streampack.errors import ConfigError
 from streampack.runtime.batches import delivered_batches
 from streampack.schedule.stream import Stream
@@ -45,6 +47,7 @@ def repeated(held: list[Batch], stream: Stream) -> Iterator[Batch]:
             rows_before = step * per_rank + int(slots[first]) % per_rank
             original = held[rows_before // size % len(held)]
             details = details_of(original)
-            rows = delivery_of(original).rows[details.rows_given - size : details.rows_given]
+            tokens = delivery_of(original).rows.tokens[details.rows_given - size : details.rows_given]
+            rows = FlaggedRows(tokens, partial(row_keys, stream, steps[own], slots[own]))
             delivery = Delivery(stream, plan, rows, details.sources, steps[own], slots[own], stream.first_starts, {})
             yield with_details(original, replace(details, step=step, delivery=delivery, rows_given=size))

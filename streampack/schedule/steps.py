@@ -14,7 +14,7 @@ from streampack.schedule.cells import Cells
 from streampack.schedule.finite import Pass, Strides
 from streampack.schedule.timeline import StepShape, Timeline
 
-_PLAN_TOKENS = 1 << 19  # in one plan; twice this where several cores share it
+_PLAN_TOKENS = 1 << 20
 _MOST_PLAN_TOKENS = 1 << 22
 _ROWS_PER_CELL = 8  # that a plan should reach, so that a visit to a lane is worth its cost
 _PLAN_GROWTH = 4  # the first plans are short, so that the first batch comes soon
@@ -142,8 +142,7 @@ class Schedule:
         return StepPlan(step, shape, int(slots[0]), cells, is_own, ticks, strides, changes, tokens, rows)
 
     def _plan_tokens(self, shape: StepShape) -> int:
-        least = 2 * _PLAN_TOKENS if self.topology.threads > 1 else _PLAN_TOKENS
-        return min(max(least, _ROWS_PER_CELL * len(self.own_cells) * shape.seq_len), _MOST_PLAN_TOKENS)
+        return min(max(_PLAN_TOKENS, _ROWS_PER_CELL * len(self.own_cells) * shape.seq_len), _MOST_PLAN_TOKENS)
 
     def _cells_of(self, steps: np.ndarray, slots: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
         """This is where a row gets its slot."""

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from importlib import metadata
 from math import inf
 from typing import Any
@@ -29,6 +30,7 @@ Encode = Callable[[list[bytes]], Tokens]
 CUT = re.compile(r"\w(?= )|[A-Za-z\u4e00-\u9fa5](?=[\n。，])")
 _NEIGHBOURHOOD = 1024  # characters
 _WEIGH_EVERY_BYTES = 4 << 20
+_process = cache(psutil.Process)
 
 
 @dataclass
@@ -43,7 +45,7 @@ class _Instance:
         self.unweighed_bytes += num_bytes
         if self.engine.bounds_its_cache or self.unweighed_bytes < _WEIGH_EVERY_BYTES:
             return False
-        memory = psutil.Process().memory_info().rss
+        memory = _process(os.getpid()).memory_info().rss
         self.unweighed_bytes = 0
         self.least_memory = min(self.least_memory, memory)
         return memory - self.least_memory > engines.CACHE_BYTES
@@ -55,6 +57,7 @@ class Accelerator:
     def __init__(self, kind: type[FastEngine], prepared: Prepared) -> None:
         self.name = f"{kind.library} {metadata.version(kind.library)}{kind.note}"
         self.has_disputes = bool(prepared.disputed)
+        self.leaves_spares = kind.leaves_spares
         self._kind = kind
         self._prepared = prepared
         self._disputed = CodePoints(prepared.disputed)
@@ -108,14 +111,15 @@ class Accelerator:
 
     def _run(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
         """The ids, and the indices of the texts whose ids are not to be trusted."""
+        disputed = self._disputed.find(texts)
         instance = self._take()
         try:
             tokens, refused = instance.engine.encode(texts)
-            if instance.is_overgrown(4 * int(tokens.offsets[-1])):
+            if instance.is_overgrown(sum(map(len, texts))):
                 instance = _Instance(self.new_engine())
         finally:
             self._idle.put(instance)
-        return tokens, sorted({*refused, *self._disputed.find(texts)})
+        return tokens, sorted({*refused, *disputed})
 
     def encode(self, texts: list[bytes], reference: Encode) -> Tokens:
         tokens, doubtful = self._run(texts)

@@ -70,6 +70,14 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def encode_for_bos(self, texts: list[bytes]) -> Tokens:
+        """The same, with a spare place before each text if the engine can leave one."""
+        if not (self.accelerator and self.accelerator.leaves_spares):
+            return self.encode(texts)
+        doubled = [b""] * (2 * len(texts))
+        doubled[1::2] = texts
+        return self.encode(doubled).after_empty_ones()
+
     def ids(self, text: str) -> list[int]:
         """One text's ids, with no special token added or recognised."""
         return list(self.encode([text.encode()]).ids.tolist())

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import tokenizers
 
+from streampack.core.cores import usable_cores
 from streampack.core.tokens import SpacedTokens, Tokens
 from streampack.tokenize import added, disputed, rules
 from streampack.tokenize.engines import (
@@ -28,6 +29,7 @@ _MADE_BY_NFC = "37E 1FEF 212A 338"  # those that it turns into ; ` K, and the st
 
 class Gigatoken(FastEngine):
     library, install = "gigatoken", "gigatoken==0.10.0"
+    leaves_spares = True
 
     @staticmethod
     def prepare(spec: dict[str, Any], reference: Reference) -> Prepared | None:
@@ -70,11 +72,15 @@ class Gigatoken(FastEngine):
         import gigatoken
 
         self._tokenizer = gigatoken.Tokenizer.from_json(spec_json)
+        self._frees_gil = usable_cores() > 1
         self._joint = int(self._encode([b""])[0])
 
     def _encode(self, texts: list[bytes]) -> np.ndarray:
-        """Through the one call that frees the GIL and gives a plain array."""
-        rows, _ = self._tokenizer.encode_batch_padded([JOINT.join([*texts, b""])], 0, parallel=False)
+        """One call frees the GIL and gives a plain array. It copies the ids twice, for no gain on one core."""
+        joined = JOINT.join([*texts, b""])
+        if not self._frees_gil:
+            return self._tokenizer.encode(joined)
+        rows, _ = self._tokenizer.encode_batch_padded([joined], 0, parallel=False)
         return rows[0]
 
     def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:

@@ -12,6 +12,7 @@ from streampack.core.tokens import lengths_of, offsets_of
 from streampack.tokenize import rules
 
 _MANY_TEXTS = 500
+_PUNCTUATION_LEAD = 0xE2  # the first byte of dashes and curly quotes, which most texts have
 
 # Letters and numbers that gigatoken knows and tokenizers does not.
 NEW_LETTERS = """
@@ -66,7 +67,11 @@ class CodePoints:
         for span in listing.split():
             first, _, last = span.partition("-")
             self._is_listed[int(first, 16) : int(last or first, 16) + 1] = True
-        self._lead_bytes = sorted({chr(point).encode()[0] for point in np.flatnonzero(self._is_listed)})
+        starts = {chr(point).encode()[:2] for point in np.flatnonzero(self._is_listed)}
+        self._lead_bytes = sorted({start[0] for start in starts}, key=lambda lead: lead != _PUNCTUATION_LEAD)
+        self._may_start = np.zeros((256, 256), bool)  # by a character's first two bytes
+        for start in starts:
+            self._may_start[start[0], start[1]] = True
 
     def find(self, texts: list[bytes]) -> list[int]:
         """The indices of the texts that hold one."""
@@ -75,12 +80,15 @@ class CodePoints:
         # Long texts are ruled out one by one, at memchr's speed. Short ones are quicker looked at together.
         suspects: Sequence[int] = range(len(texts))
         if len(texts) < _MANY_TEXTS:
-            suspects = sorted({i for lead in self._lead_bytes for i, text in enumerate(texts) if lead in text})
+            suspects = [i for i, text in enumerate(texts) if any(map(text.__contains__, self._lead_bytes))]
             texts = [texts[i] for i in suspects]
         if not suspects:
             return []
         data = np.frombuffer(b"".join([*texts, bytes(3)]), np.uint8)
-        at = np.flatnonzero(data >= self._lead_bytes[0])
+        at = (data >= min(self._lead_bytes)).nonzero()[0]
+        at = at[self._may_start[data[at], data[at + 1]]]
+        if not len(at):
+            return []
         lead = data[at].astype(np.int32)
         points = (lead & np.where(lead < 0xE0, 0x1F, 0x0F)) << 6 | data[at + 1] & 0x3F
         points = np.where(lead >= 0xE0, points << 6 | data[at + 2] & 0x3F, points)

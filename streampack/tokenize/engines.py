@@ -68,6 +68,7 @@ class FastEngine(ABC):
     library: ClassVar[str]
     note: ClassVar[str] = ""
     install: ClassVar[str] = ""
+    leaves_spares: ClassVar[bool] = False  # whether it gives `SpacedTokens`
     bounds_its_cache: ClassVar[bool] = False  # if not, it is replaced when the process has grown under it
 
     @staticmethod
