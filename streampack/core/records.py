@@ -1,11 +1,15 @@
 """Records, as formats give them, and documents, as lanes hold them.
 
 A record is a dict. A document is bytes, which are compact and have a size: UTF-8 text, token ids, or what
-an objective chose to keep of a record. Only a token file's documents stay views of its ids, which saves a copy.
+an objective chose to keep of a record. Two kinds only stand for bytes, which saves work: a token file's
+are views of its ids, and a conversation's is `Composed`.
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
+
+import msgspec
 
 from streampack.errors import DataError
 
@@ -32,6 +36,19 @@ class TokenArrays(list[Any]):
     """Stands for records that are only token ids, inside the vocabulary, with a memoryview for each."""
 
 
+class Composed(msgspec.Struct, gc=False):
+    """A document that an objective keeps in parts. It stands for bytes of this size."""
+
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+
+class PartlyDone(list[Any]):
+    """A chunk in which some records have become documents, and the others need a closer look."""
+
+
 def too_large(where: str) -> DataError:
     return DataError(
         f"{where}: a document is over the limit of {MAX_DOCUMENT_BYTES >> 20} MB. Cut it into smaller ones; "
@@ -45,13 +62,18 @@ def lookup(record: Any, field: str) -> Any:
         return MISSING
     if field in record:
         return record[field]
-    alike = [name for name in record if str(name).lower() == field.lower()]
+    alike = _alike(tuple(record), field)
     if len(alike) > 1:
-        raise BadRecord(f"`{field}` could mean any of {alike}; give its exact name")
+        raise BadRecord(f"`{field}` could mean any of {list(alike)}; give its exact name")
     if alike:
         return record[alike[0]]
     outer, dot, inner = field.partition(".")
     return lookup(lookup(record, outer), inner) if dot else MISSING
+
+
+@lru_cache(1024)
+def _alike(names: tuple[Any, ...], field: str) -> tuple[Any, ...]:
+    return tuple(name for name in names if str(name).lower() == field.lower())
 
 
 def has_content(record: Any, text_field: str) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from streampack.config import Reading
 from streampack.core import records
-from streampack.core.records import BadRecord, Record, Texts, TokenArrays
+from streampack.core.records import BadRecord, Composed, PartlyDone, Record, Texts, TokenArrays
 from streampack.core.tokens import lengths_of
 from streampack.corpus.filters import NO_FILTERS, Filters
 from streampack.corpus.stripes import WHOLE, Stripe
@@ -99,7 +99,7 @@ class Documents:
             for record in chunk.parse(chunk.lines[:count]) if isinstance(chunk, Unparsed) else chunk[:count]:
                 with suppress(BadRecord):
                     found = self._documents(record, input_, self._conditions) if isinstance(record, dict) else []
-                    documents.append(b"".join(found) if found else None)
+                    documents.append(b"".join(map(bytes, found)) if found else None)
         return documents
 
     def locate(self, origin: int, reader: Reader) -> tuple[str, str]:
@@ -119,7 +119,7 @@ class Documents:
         if isinstance(chunk, TokenArrays):
             documents = chunk
             sizes = lengths_of(chunk) * (chunk[0].itemsize if chunk else 0)
-        elif documents is None or not (sizes := lengths_of(documents)).all():
+        elif documents is None or isinstance(documents, PartlyDone) or not (sizes := lengths_of(documents)).all():
             documents, origins = self._one_by_one(documents or chunk, raw.input, origins, conditions, counts, reader)
             sizes = lengths_of(documents)
         counts["records"] += len(documents)
@@ -146,7 +146,9 @@ class Documents:
         if isinstance(chunk, Texts | TokenArrays):
             return chunk
         reading = self.reading
-        if conditions or reading.transform or input_.text_field != "text" or self.to_documents is None:
+        if conditions or reading.transform or self.to_documents is None:
+            return None
+        if input_.text_field != "text" or (input_.partition and not self.is_text):
             return None
         try:
             return self.to_documents(chunk, reading.text_field)
@@ -162,13 +164,13 @@ class Documents:
         counts: Counter[str],
         reader: Reader,
     ) -> tuple[list[bytes], np.ndarray]:
-        documents: list[bytes] = []
+        documents: list[Any] = []
         kept: list[int] = []
         for item, origin in zip(items, origins.tolist(), strict=True):
             if item is None:
                 continue
             try:
-                found = [item] if isinstance(item, bytes) else self._documents(item, input_, conditions)
+                found = [item] if isinstance(item, bytes | Composed) else self._documents(item, input_, conditions)
                 fate = "empty_records" if found else "filtered_records"
             except BadRecord as error:
                 self._report(error, origin, reader)

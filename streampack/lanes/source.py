@@ -59,7 +59,7 @@ class Source:
             fields=fields,
             is_text=objective.reads_text_only,
             to_document=to_document,
-            to_documents=objective.plain_documents,
+            to_documents=partial(objective.plain_documents, tokenizer=tokenizer),
             vocabulary=_vocabulary(recipe),
             filtered_later=tuple(field for field, _, _ in later.where),
         )

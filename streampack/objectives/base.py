@@ -81,7 +81,7 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
             return tokenized.as_ids(record, text_field, tokenizer.size)
         return records.as_utf8(value, text_field)
 
-    def plain_documents(self, chunk: list[Any], text_field: str) -> list[bytes] | None:
+    def plain_documents(self, chunk: list[Any], text_field: str, tokenizer: Tokenizer) -> list[bytes] | None:
         """What `document` would give for each record, the quick way; None or any error if one needs more care."""
         if not self.reads_text_only:
             return None

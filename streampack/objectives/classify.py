@@ -63,7 +63,7 @@ class Classify(Objective, tag="classify", frozen=True):
         label = self._label(records.require(record, self.label_field, "label_field"))
         return _HEAD.pack(label, len(first)) + first + second if first or second else b""
 
-    def plain_documents(self, chunk: list[Any], text_field: str) -> list[bytes] | None:
+    def plain_documents(self, chunk: list[Any], text_field: str, tokenizer: Tokenizer) -> list[bytes] | None:
         labels = [record[self.label_field] for record in chunk]
         if self.pair_field or len(set(map(type, labels))) != 1:  # 1, 1.0 and True would be one key
             return None

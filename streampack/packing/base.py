@@ -168,6 +168,8 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
 
 def with_bos_and_eos(tokens: Tokens, bos: int | None, eos: int | None, has_bos: np.ndarray | None = None) -> Tokens:
     """Put BOS before each sequence, or each that `has_bos`, and EOS after each. Uses `tokens` up."""
+    if bos is None and eos is None:
+        return Tokens(tokens.ids, tokens.offsets)
     frames_all = eos is not None and has_bos is None
     if isinstance(tokens, SpacedTokens) and frames_all and tokens.has_heads == (bos is not None):
         return _in_spare_places(tokens, bos, eos)

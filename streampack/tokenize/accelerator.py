@@ -115,7 +115,7 @@ class Accelerator:
         instance = self._take()
         try:
             tokens, refused = instance.engine.encode(texts)
-            if instance.is_overgrown(sum(map(len, texts))):
+            if instance.is_overgrown(4 * int(tokens.lengths.sum())):
                 instance = _Instance(self.new_engine())
         finally:
             self._idle.put(instance)

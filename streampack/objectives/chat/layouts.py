@@ -1,16 +1,30 @@
 """The ways in which people save a conversation in a record."""
 
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from streampack.core import records
 from streampack.core.records import BadRecord, Record
-from streampack.objectives.chat.messages import Message, parsed, plain, refuse_media, strings_in, to_message, to_tool
+from streampack.objectives.chat.messages import (
+    Message,
+    is_whole,
+    parsed,
+    plain,
+    refuse_media,
+    strings_in,
+    to_message,
+    to_tool,
+    usual_message,
+    without_nulls,
+)
 
-_USUAL_ROLES = frozenset(("system", "user", "assistant"))
+_USUAL_ROLES = ("user", "assistant", "system")
+_NONE = frozenset[int]()
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _PREFERENCE_FIELDS = ("chosen", "rejected")
 _VERDICT_FIELDS = ("label", "kto_tag")
+_PREFERENCES = frozenset((*_PREFERENCE_FIELDS, *_VERDICT_FIELDS))
 # All that may add to a conversation, or tell that a record is none.
 OTHER_FIELDS = (
     *("instruction", "input", "output", "history", "tools", "functions", "documents", "chat_template_kwargs"),
@@ -37,38 +51,86 @@ class Names(NamedTuple):
 @dataclass(slots=True)
 class Conversation:
     messages: list[Message]
-    unlearnt: frozenset[int] = frozenset()  # the messages that are marked so
+    unlearnt: frozenset[int] = _NONE  # the messages that are marked so
     num_prompts: int = 0  # the first messages, which a completion follows
     variables: dict[str, Any] = field(default_factory=dict)  # for the template: tools, documents and its own
-    is_plain: bool = False  # whether each message is only a role and a text, and there are no variables
+    # Only if it is plain: each message is just a role and a text, and there are no variables.
+    roles: tuple[str, ...] = ()
+    contents: list[str] = field(default_factory=list)
+
+
+@lru_cache(256)
+def _meaningful_fields(fields: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(name for name in fields if str(name).lower() in _MEANINGFUL)
+
+
+@lru_cache(256)
+def _telling_fields(fields: tuple[Any, ...], names: Names) -> tuple[Any, ...]:
+    """Those of a record's fields that may be part of a conversation, as they are spelt there."""
+    named = {name.lower().partition(".")[0] for name in (*names.conversation, names.completion)}
+    return tuple(name for name in fields if str(name).lower().partition(".")[0] in _MEANINGFUL | named)
+
+
+def _usual_conversation(record: Record, names: Names) -> Conversation | None:
+    """The quick way, for a list of roles and texts, or a prompt and a completion, with nothing beside it."""
+    telling = _telling_fields(tuple(record), names)
+    if len(telling) > 1:
+        telling = tuple([name for name in telling if record[name] is not None])
+    if len(telling) != 1:
+        return None
+    (name,) = telling
+    given = record[name]
+    if name == names.completion and name not in _MEANINGFUL and type(given) is str:
+        prompt = record.get(names.prompt)
+        if type(prompt) is not str or not is_whole(prompt) or not is_whole(given):
+            return None
+        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": given}]
+        return Conversation(messages, _NONE, 1, {}, ("user", "assistant"), [prompt, given])
+    if name != names.conversation[0] or name in _MEANINGFUL or type(given) is not list:
+        return None
+    roles, contents = [], []
+    for item in given:
+        if type(item) is not dict or len(item) != 2:
+            return None
+        role, content = item.get("role"), item.get("content")
+        if type(content) is not str or role not in _USUAL_ROLES:
+            return None
+        roles.append(role)
+        contents.append(content)
+    return Conversation(given, _NONE, 0, {}, tuple(roles), contents)
 
 
 def conversation_in(record: Record, names: Names) -> Conversation:
-    given = record.get(names.conversation[0])
-    has_more = any(name in _MEANINGFUL or name == names.completion for name in map(str.lower, map(str, record)))
-    if not has_more and type(given) is list and all(map(_is_usual, given)):
-        return Conversation(given, is_plain=True)
-
-    fields = {str(name).lower(): value for name, value in record.items()}
+    if usual := _usual_conversation(record, names):
+        return usual
+    fields = {str(name).lower(): plain(record[name]) for name in _meaningful_fields(tuple(record))}
     refuse_media(fields)
-    fields = {name: plain(fields[name]) for name in _MEANINGFUL.intersection(fields)}
-    _refuse_preferences(fields, names)
+    if not _PREFERENCES.isdisjoint(fields):
+        _refuse_preferences(fields, names)
     items, num_prompts = _items(record, fields, names)
-    # A table gives every message all the fields that any has, so there a null is an absence.
-    is_filled = any(None in item.values() and not _is_assistants(item) for item in items if isinstance(item, dict))
-    converted = [to_message(item, keeps_nulls=not is_filled) for item in items]
-    messages, marks = [message for message, _ in converted], [mark for _, mark in converted]
-    for message, mark in converted:
-        if mark and message["role"] != "assistant":
-            raise BadRecord(f"a `{message['role']}` turn is marked to be learnt, and only the assistant's can be")
+    messages: list[Any] = list(map(usual_message, items))
+    others = {at: parsed(plain(items[at]), "a message") for at, message in enumerate(messages) if message is None}
+    keeps_nulls = not any(map(_is_filled_with_nulls, others.values()))
+    unlearnt = []
+    for at, item in others.items():
+        messages[at], mark = to_message(item, keeps_nulls)
+        if mark and (role := messages[at]["role"]) != "assistant":
+            raise BadRecord(f"a `{role}` turn is marked to be learnt, and only the assistant's can be")
+        if mark is False:
+            unlearnt.append(at)
     if system := _system_message(fields, messages):
-        messages, marks = [system, *messages], [None, *marks]
+        messages.insert(0, system)
+        unlearnt = [number + 1 for number in unlearnt]
         num_prompts += 1
-    is_sharegpt = any(isinstance(item, dict) and item.get("from") for item in items)
-    variables = _variables(fields, not is_filled, is_sharegpt)
-    unlearnt = frozenset(number for number, mark in enumerate(marks) if mark is False)
-    is_plain = not variables and all(len(one) == 2 and type(one.get("content")) is str for one in messages)
-    return Conversation(messages, unlearnt, num_prompts, variables, is_plain)
+    variables = {}
+    if fields:
+        is_sharegpt = any(others.get(at, item).get("from") for at, item in enumerate(items))
+        variables = _variables(fields, keeps_nulls, is_sharegpt)
+    conversation = Conversation(messages, frozenset(unlearnt), num_prompts, variables)
+    if not variables and all(len(one) == 2 and type(one.get("content")) is str for one in messages):
+        conversation.roles = tuple([message["role"] for message in messages])
+        conversation.contents = [message["content"] for message in messages]
+    return conversation
 
 
 def plain_texts_in(record: Record, names: Names) -> tuple[str, str] | None:
@@ -77,22 +139,12 @@ def plain_texts_in(record: Record, names: Names) -> tuple[str, str] | None:
     if not (isinstance(prompt, str) and isinstance(completion, str)):
         return None
     conversation = conversation_in(record, names)
-    if not conversation.is_plain or len(conversation.messages) != 2:
-        return None
-    first, second = conversation.messages
-    return first["content"], second["content"]
+    return (conversation.contents[0], conversation.contents[1]) if len(conversation.contents) == 2 else None
 
 
-def _is_usual(item: Any) -> bool:
-    return type(item) is dict and len(item) == 2 and type(item.get("content")) is str and _has_usual_role(item)
-
-
-def _has_usual_role(item: dict[str, Any]) -> bool:
-    return type(role := item.get("role")) is str and role in _USUAL_ROLES
-
-
-def _is_assistants(item: dict[str, Any]) -> bool:
-    return item.get("role") == "assistant"
+def _is_filled_with_nulls(item: Any) -> bool:
+    """A table gives every message all the fields that any has, so there a null is an absence."""
+    return type(item) is dict and None in item.values() and item.get("role") != "assistant"
 
 
 def _refuse_preferences(fields: dict[str, Any], names: Names) -> None:
@@ -112,19 +164,22 @@ def _refuse_preferences(fields: dict[str, Any], names: Names) -> None:
 
 def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[Any], int]:
     """The messages as they were saved, and how many of them are a prompt."""
-    prompt, completion = (plain(records.lookup(record, name)) for name in (names.prompt, names.completion))
+    completion = plain(records.lookup(record, names.completion))
     for name in names.conversation:
-        given = parsed(plain(records.lookup(record, name)), f"`{name}`")
+        given = records.lookup(record, name)
+        if type(given) is not list:
+            given = parsed(plain(given), f"`{name}`")
         if given is None:
             continue
         if not isinstance(given, list):
             raise BadRecord(f"its conversation is a {type(given).__name__}, not a list of messages")
         if names.completion == "chosen" and completion:
             return [*given, *_as_turns(completion, "assistant")], len(given)
-        if names.text == "text" and not set(strings_in(completion)) <= {"", *strings_in(given)}:
+        if completion and names.text == "text" and not set(strings_in(completion)) <= {"", *strings_in(plain(given))}:
             raise BadRecord(f"it has `{name}` and also another `{names.completion}`; join them with `transform`")
-        return [parsed(item, "a message") for item in given], 0
+        return given, 0
 
+    prompt = plain(records.lookup(record, names.prompt))
     is_alpaca = names.prompt.lower() == "instruction"
     if completion is None and fields.get("instruction") is not None:
         prompt, completion, is_alpaca = fields["instruction"], fields.get("output"), True
@@ -170,16 +225,17 @@ def _system_message(fields: dict[str, Any], messages: list[Message]) -> Message 
 
 
 def _variables(fields: dict[str, Any], keeps_nulls: bool, is_sharegpt: bool) -> dict[str, Any]:
-    variables = plain(parsed(fields.get("chat_template_kwargs"), "`chat_template_kwargs`"), keeps_nulls=False) or {}
+    variables = without_nulls(parsed(fields.get("chat_template_kwargs"), "`chat_template_kwargs`")) or {}
     if not isinstance(variables, dict):
         raise BadRecord("its `chat_template_kwargs` is not an object")
     tools = []
-    for name in ("tools", "functions"):
-        given = parsed(fields.get(name), f"`{name}`") or []
+    for name in filter(fields.__contains__, ("tools", "functions")):
+        given = parsed(fields[name], f"`{name}`") or []
         is_bare = is_sharegpt or name == "functions"
         tools += [to_tool(tool, keeps_nulls, is_bare) for tool in (given if isinstance(given, list) else [given])]
     if tools:
         variables["tools"] = tools
     if fields.get("documents"):
-        variables["documents"] = plain(parsed(fields["documents"], "`documents`"), keeps_nulls)
+        documents = parsed(fields["documents"], "`documents`")
+        variables["documents"] = documents if keeps_nulls else without_nulls(documents)
     return variables

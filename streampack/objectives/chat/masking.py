@@ -27,9 +27,11 @@ class Span(NamedTuple):
 class Masked:
     """A conversation's text, and where its messages are, by their numbers."""
 
+    messages: list[Message]
     text: str
     turns: dict[int, Span]  # what the model generates for each of the assistant's
     typed: dict[int, Span]  # the content of the others
+    unmatched: str  # the first character of each generation prompt's rest, where a turn did not have it all
 
 
 def mask(template: Template, habits: Habits, messages: list[Message], variables: dict[str, Any], mark: str) -> Masked:
@@ -67,7 +69,7 @@ def mask(template: Template, habits: Habits, messages: list[Message], variables:
         else:
             raise BadRecord("the chat template leaves out an assistant's turn, or does not end it with a special token")
         turns[number] = Span(start, stop)
-    return Masked(text, turns, typed)
+    return Masked(messages, text, turns, typed, starts.unmatched)
 
 
 def _next_typed(typed: dict[int, Span], number: int, start: int, end: int) -> int:
@@ -95,6 +97,7 @@ class _Starts:
         self._mark = mark
         self._text = text
         self._places = places
+        self.unmatched = ""
         # By the role before: the generation prompt, and as much of it as that turn had. One render for
         # each turn would make a long conversation quadratic.
         self._known: dict[str, tuple[str, str]] = {}
@@ -137,6 +140,7 @@ class _Starts:
         if self._text.startswith(prompt, anchor):
             return prompt
         shared = commonprefix([prompt, self._text[anchor : anchor + len(prompt)]])
+        self.unmatched += prompt[len(shared)]
         return _UNFINISHED.sub("", shared)  # <think> and <tool_call> have no beginning in common
 
 

@@ -19,22 +19,39 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
+_SPOKEN_ROLES = {**_ROLES, **{role: role for role in ("system", "user", "assistant", "tool")}}
+_PLAIN_WORD = re.compile(r"[\w -]{1,40}")
+_LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 
 
-def plain(value: Any, keeps_nulls: bool = True) -> Any:
-    """As JSON would give it. pandas has arrays for lists, and NaN for null."""
-    if type(value) is str:
+def plain(value: Any) -> Any:
+    """A copy, as JSON would give it. pandas has arrays for lists, and NaN for null."""
+    kind = type(value)
+    if kind is str or value is None:
         return value
+    if kind is dict or (kind is not list and isinstance(value, Mapping)):
+        return {name: inner if type(inner) is str else plain(inner) for name, inner in value.items()}
+    if isinstance(value, (list, tuple)):
+        return list(map(plain, value))
     if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        fields = {name: plain(inner, keeps_nulls) for name, inner in value.items()}
-        return fields if keeps_nulls else {name: inner for name, inner in fields.items() if inner is not None}
-    if isinstance(value, list | tuple):
-        return [plain(inner, keeps_nulls) for inner in value]
-    is_null = value is MISSING or type(value).__name__ == "NAType" or (isinstance(value, float) and value != value)
+        return plain(value.tolist())
+    is_null = value is MISSING or kind.__name__ == "NAType" or (isinstance(value, float) and value != value)
     return None if is_null else value
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
+def is_whole(text: str) -> bool:
+    """Whether it has no half of a surrogate pair."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeError:
+        return False
 
 
 def parsed(value: Any, what: str) -> Any:
@@ -53,19 +70,32 @@ def strings_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict):
         for inner in value.values():
             yield from strings_in(inner)
-    elif isinstance(value, list):
+    elif isinstance(value, list | tuple):
         for inner in value:
             yield from strings_in(inner)
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
-    for name in _MEDIA_FIELDS:
-        if name in fields and plain(fields[name]) not in (None, [], ""):
+    for name in filter(fields.__contains__, _MEDIA_FIELDS):
+        if plain(fields[name]) not in (None, [], ""):
             raise BadRecord(f"it has `{name}`, and streampack trains on text alone, not on images, video or audio")
 
 
+def usual_message(item: Any) -> Message | None:
+    """The quick way, if it is only a known role and a text."""
+    if type(item) is not dict or len(item) != 2:
+        return None
+    if "from" in item:
+        role, content = item["from"], item.get("value")
+    else:
+        role, content = item.get("role"), item.get("content")
+    if type(role) is str and role in _SPOKEN_ROLES and type(content) is str and is_whole(content):
+        return {"role": _SPOKEN_ROLES[role], "content": content}
+    return None
+
+
 def to_message(item: Any, keeps_nulls: bool) -> tuple[Message, bool | None]:
-    """And whether it is marked to be learnt, if it is marked."""
+    """From a `plain` copy, which it may change. And whether it is marked to be learnt, if it is marked."""
     if not isinstance(item, dict):
         raise BadRecord(f"a message needs `role` and `content`, or `from` and `value`: {item!r:.100}")
     message = {str(name).lower(): value for name, value in item.items() if value is not None}
@@ -77,14 +107,15 @@ def to_message(item: Any, keeps_nulls: bool) -> tuple[Message, bool | None]:
     if not isinstance(role, str):
         raise BadRecord(f"a message needs `role` and `content`, or `from` and `value`: {item!r:.100}")
     # A role is written into the template's own text, so it must not be able to spell a control token.
-    if not re.fullmatch(r"[\w -]{1,40}", role):
+    if not _PLAIN_WORD.fullmatch(role):
         raise BadRecord(f"the role {role!r:.60} is not a plain word")
     message["role"] = _ROLES.get(role.lower(), role.lower())
     refuse_media(message)
     is_learnt = _take_mark(message)
     _gather_calls(message, keeps_nulls)
-    _gather_content(message)
-    reasoning = next((message[name] for name in REASONING_FIELDS if name in message), None)
+    if "content" in message:
+        _gather_content(message)
+    reasoning = next(map(message.get, filter(message.__contains__, REASONING_FIELDS)), None)
     if reasoning is not None:  # under both names that templates read, as transformers gives it
         message.setdefault("thinking", reasoning)
         message["reasoning_content"] = reasoning
@@ -96,10 +127,12 @@ def to_message(item: Any, keeps_nulls: bool) -> tuple[Message, bool | None]:
 
 
 def _take_mark(message: Message) -> bool | None:
+    if message.keys().isdisjoint(_LOSS_MARKS):
+        return None
     marks = [message.pop(name) for name in _LOSS_MARKS if name in message]
     if any(mark not in (0, 1) for mark in marks):
         raise BadRecord(f"a turn is weighed by {marks}, and a batch can only keep or ignore it: make that 0 or 1")
-    return all(marks) if marks else None
+    return all(marks)
 
 
 def _gather_calls(message: Message, keeps_nulls: bool) -> None:
@@ -107,7 +140,7 @@ def _gather_calls(message: Message, keeps_nulls: bool) -> None:
     if message["role"] == "function_call":  # ShareGPT's, which may follow its reasoning
         message["role"] = "assistant"
         calls = message.pop("content", "")
-        if isinstance(calls, str) and (reasoning := re.match(r"\s*<think>(.*?)</think>", calls, re.DOTALL)):
+        if isinstance(calls, str) and (reasoning := _LEADING_REASONING.match(calls)):
             message["reasoning_content"] = reasoning[1].strip()
             calls = calls[reasoning.end() :]
         calls = parsed(calls, "a `function_call`")
@@ -115,7 +148,8 @@ def _gather_calls(message: Message, keeps_nulls: bool) -> None:
     if "function_call" in message:
         calls = [*calls, message.pop("function_call")]
     if calls:
-        message["tool_calls"] = [_call(plain(parsed(call, "a tool call"), keeps_nulls)) for call in calls]
+        calls = [parsed(call, "a tool call") for call in calls]
+        message["tool_calls"] = list(map(_call, calls if keeps_nulls else without_nulls(calls)))
 
 
 def _call(call: Any) -> dict[str, Any]:
@@ -135,7 +169,7 @@ def _call(call: Any) -> dict[str, Any]:
 
 def _gather_content(message: Message) -> None:
     """A list of parts keeps only its texts. Only a tool's result may be other JSON."""
-    content = message.get("content", "")
+    content = message["content"]
     if isinstance(content, list) and all(isinstance(part, dict) and _is_part(part) for part in content):
         texts = []
         for part in content:
@@ -146,7 +180,7 @@ def _gather_content(message: Message) -> None:
             else:
                 raise BadRecord(f"it has a part of type {part['type']!r}; streampack trains on text, not on images")
         message["content"] = texts if len(texts) > 1 else "".join(part["text"] for part in texts)
-    elif "content" in message and (message["role"] != "tool" or isinstance(content, str)):
+    elif message["role"] != "tool" or isinstance(content, str):
         message["content"] = records.as_utf8(content, "content").decode()
 
 
@@ -164,7 +198,9 @@ def has_parts(message: Message) -> bool:
 
 def to_tool(tool: Any, keeps_nulls: bool, is_bare: bool) -> dict[str, Any]:
     """`is_bare` says that its layout leaves out the wrapper that templates expect around a function."""
-    tool = plain(parsed(tool, "a tool"), keeps_nulls)
+    tool = parsed(tool, "a tool")
+    if not keeps_nulls:
+        tool = without_nulls(tool)
     function = tool.get("function", tool) if isinstance(tool, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord(f"a tool needs a `name`: {tool!r:.100}")

@@ -2,18 +2,21 @@
 
 import json
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 from streampack.core import keyed
-from streampack.core.records import BadRecord, Record
+from streampack.core.records import BadRecord, PartlyDone, Record
 from streampack.core.tokens import ID_MASK, Tokens
 from streampack.errors import ConfigError
 from streampack.objectives.causal import Causal
-from streampack.objectives.chat import runs
-from streampack.objectives.chat.layouts import OTHER_FIELDS, Conversation, Names, conversation_in, plain_texts_in
-from streampack.objectives.chat.writer import Learnt, Writer
+from streampack.objectives.chat.document import to_document, to_tokens
+from streampack.objectives.chat.layouts import OTHER_FIELDS, Names, conversation_in, plain_texts_in
+from streampack.objectives.chat.runs import Run
+from streampack.objectives.chat.scribe import Scribe, TrainOn
+from streampack.objectives.chat.writer import Learnt
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
 
@@ -26,7 +29,7 @@ class Chat(Causal, tag="chat", frozen=True):
     adds_bos_and_eos: ClassVar[bool] = False
     template: str | bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
-    train_on: Literal["assistant", "last", "all"] = "assistant"
+    train_on: TrainOn = "assistant"
     prompt_field: str = "prompt"
     completion_field: str = "completion"
 
@@ -42,26 +45,26 @@ class Chat(Causal, tag="chat", frozen=True):
             )
         if spec.bos is not None or spec.eos is not None:
             raise ConfigError("a chat template places its own BOS and EOS: leave `bos` and `eos` out")
-        writer = self._writer(tokenizer)
-        known = sorted(writer.template.variable_names) if writer else []
+        scribe = self._scribe(tokenizer)
+        known = sorted(scribe.writer.template.variable_names) if scribe else []
         if unknown := [name for name in self.chat_template_kwargs or {} if name not in known]:
             raise ConfigError(f"chat_template_kwargs: the chat template has no `{unknown[0]}`, only {known}")
-        if writer:
-            self._try_template(writer, tokenizer, spec)
+        if scribe:
+            self._try_template(scribe, tokenizer)
         elif "eos" not in tokenizer.roles:
             raise ConfigError("the tokenizer has no chat template, nor an EOS to end a completion: give a `template`")
         return replace(super().adapt(spec, packing, tokenizer), overflow="truncate")
 
-    def _try_template(self, writer: Writer, tokenizer: Tokenizer, spec: RowSpec) -> None:
+    def _try_template(self, scribe: Scribe, tokenizer: Tokenizer) -> None:
         """On a plain conversation, so that one that can never work is refused at construction."""
         messages = [{"role": role, "content": f"Turn {n}."} for n, role in enumerate(("user", "assistant") * 2)]
         try:
-            found = writer.runs(Conversation(messages), Learnt((1, 3), has_rest=False))
+            found = scribe.runs(messages, {}, Learnt((1, 3), has_rest=False))
         except BadRecord as error:
             raise ConfigError(f"{error}. Give the objective a `template` that writes each message as it is.") from None
         names = {token: name for name, token in tokenizer.controls.items()}
         text = "".join(item if isinstance(item, str) else names[item] for item, _ in found)
-        ids = self.encode([runs.to_document(found)], tokenizer, spec, Counter()).ids & ID_MASK
+        ids = to_tokens([to_document(found)], tokenizer, Counter()).ids & ID_MASK
         if tokenizer.encode_with_controls(text) not in (None, ids.tolist()):
             raise ConfigError("this tokenizer reads text differently beside special tokens, so `chat` cannot use it")
 
@@ -70,38 +73,47 @@ class Chat(Causal, tag="chat", frozen=True):
             return None
         return self.template if self.template and self.template is not True else tokenizer.chat_template
 
-    def _writer(self, tokenizer: Tokenizer, has_tools: bool = False) -> Writer | None:
+    def _scribe(self, tokenizer: Tokenizer, has_tools: bool = False) -> Scribe | None:
         source = self._source(tokenizer)
         if has_tools and source == tokenizer.chat_template:
             source = tokenizer.tool_template or source
         variables = json.dumps(self.chat_template_kwargs) if self.chat_template_kwargs else "{}"
-        return _compiled(source, tokenizer, variables) if source else None
+        return _compiled(source, tokenizer, variables, self.train_on) if source else None
 
     def fields(self, text_field: str) -> tuple[str, ...]:
         names = Names(text_field, self.prompt_field, self.completion_field)
         return tuple(dict.fromkeys((*names.conversation, names.prompt, names.completion, *OTHER_FIELDS)))
 
-    def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:
+    def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> Any:
+        return self._documenter(text_field, tokenizer)(record)
+
+    def plain_documents(self, chunk: list[Any], text_field: str, tokenizer: Tokenizer) -> list[bytes] | None:
+        document_of = self._documenter(text_field, tokenizer)
+        documents: list[Any] = []
+        is_done = True
+        for record in chunk:
+            try:
+                documents.append(document_of(record))
+            except Exception:  # which will come again where its place can be told
+                documents.append(record)
+                is_done = False
+        return documents if is_done else PartlyDone(documents)
+
+    def _documenter(self, text_field: str, tokenizer: Tokenizer) -> Callable[[Record], Any]:
         names = Names(text_field, self.prompt_field, self.completion_field)
-        conversation = conversation_in(record, names)
-        writer = self._writer(tokenizer, "tools" in conversation.variables)
-        if writer is None:
-            return self._without_template(record, names, tokenizer)
-        learnt = self._learnt(conversation)
-        if not (learnt.turns or (learnt.has_rest and conversation.messages)):
-            return b""
-        return runs.to_document(writer.runs(conversation, learnt))
+        usual, for_tools = self._scribe(tokenizer), self._scribe(tokenizer, has_tools=True)
 
-    def _learnt(self, conversation: Conversation) -> Learnt:
-        turns = [number for number, message in enumerate(conversation.messages) if message["role"] == "assistant"]
-        if self.train_on == "last":
-            turns = turns[-1:]
-        first = 0 if self.train_on == "all" else conversation.num_prompts
-        if first or conversation.unlearnt:
-            turns = [number for number in turns if number >= first and number not in conversation.unlearnt]
-        return Learnt(tuple(turns), self.train_on == "all")
+        def document(record: Record) -> Any:
+            conversation = conversation_in(record, names)
+            scribe = for_tools if "tools" in conversation.variables else usual
+            if scribe is None:
+                return self._without_template(record, names, tokenizer)
+            found = scribe.document(conversation)
+            return b"" if found is None else found
 
-    def _without_template(self, record: Record, names: Names, tokenizer: Tokenizer) -> bytes:
+        return document
+
+    def _without_template(self, record: Record, names: Names, tokenizer: Tokenizer) -> Any:
         texts = plain_texts_in(record, names)
         if texts is None:
             raise ConfigError(
@@ -109,15 +121,15 @@ class Chat(Causal, tag="chat", frozen=True):
                 "give the objective a `template`, in Jinja"
             )
         prompt, completion = texts
-        bos: list[runs.Run] = [(token, None) for token in tokenizer.template.prefix]
+        bos: list[Run] = [(token, None) for token in tokenizer.template.prefix]
         text = (prompt + completion, 0 if self.train_on == "all" else len(prompt))
-        return runs.to_document([*bos, text, (tokenizer.roles["eos"], 0)]) if prompt or completion else b""
+        return to_document([*bos, text, (tokenizer.roles["eos"], 0)]) if prompt or completion else b""
 
-    def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
+    def encode(self, documents: list[Any], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
         first_text = 0 if self._source(tokenizer) else len(tokenizer.template.prefix)
-        return runs.to_tokens(documents, tokenizer, counts, first_text)
+        return to_tokens(documents, tokenizer, counts, first_text)
 
 
 @lru_cache(8)
-def _compiled(source: str, tokenizer: Tokenizer, variables_json: str) -> Writer:
-    return Writer(source, tokenizer, json.loads(variables_json))
+def _compiled(source: str, tokenizer: Tokenizer, variables_json: str, train_on: TrainOn) -> Scribe:
+    return Scribe(source, tokenizer, json.loads(variables_json), train_on)

@@ -14,9 +14,9 @@ _REASONING_TAG = re.compile(r"(</?think>)")
 _WORD = re.compile(r"[A-Za-z0-9]+")
 
 
-def check(masked: Masked, messages: list[Message], variables: dict[str, Any], habits: Habits) -> int:
+def check(masked: Masked, variables: dict[str, Any], habits: Habits) -> int:
     """Raises BadRecord. Gives the number of earlier turns whose reasoning was dropped, which is a template's right."""
-    num_dropped = 0
+    messages, num_dropped = masked.messages, 0
     for number, (start, stop) in masked.turns.items():
         message, written = messages[number], masked.text[start:stop]
         reasoning, said = _reasoning_and_answer(message)

@@ -3,11 +3,12 @@
 import json
 import re
 from contextlib import suppress
+from copy import copy
 from datetime import date
 from typing import Any
 
 import jinja2
-from jinja2 import meta
+from jinja2 import meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from streampack.core.records import BadRecord
@@ -17,6 +18,7 @@ from streampack.tokenize import Tokenizer
 
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _TODAY = date(2024, 7, 26)  # a stream must not change with the calendar; Llama 3's template falls back to this day
+_USUAL_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _SAFE_ATTRIBUTES = {
     jinja2.runtime.LoopContext: ("first", "last", "index", "index0"),
@@ -29,7 +31,15 @@ class Refused(BadRecord):
     """The template itself will not write this conversation."""
 
 
-class _Environment(ImmutableSandboxedEnvironment):
+class Environment(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        self.filters["tojson"] = to_json
+
+    def parsed(self, source: str) -> nodes.Template:
+        # Generation marks are not needed, but their scope and the white space around them must stay as they are.
+        return self.parse(_GENERATION_TAG.sub(lambda tag: f"{{%{tag[1]} {tag[2] or ''}with {tag[3]}%}}", source))
+
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Most of a template's time would go on the sandbox's checks of what is plainly safe."""
         kind = type(obj)
@@ -47,10 +57,12 @@ def _raise_exception(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(
+def to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
     """Jinja's own escapes HTML and sorts keys."""
+    if not (ensure_ascii or sort_keys) and indent is None and separators is None:
+        return _USUAL_JSON.encode(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
@@ -59,12 +71,9 @@ class Template:
 
     def __init__(self, source: str, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
         self.source = source
-        environment = _Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        environment.filters["tojson"] = _to_json
-        # Generation marks are not needed, but their scope and the white space around them must stay as they are.
-        source = _GENERATION_TAG.sub(lambda tag: f"{{%{tag[1]} {tag[2] or ''}with {tag[3]}%}}", source)
+        environment = Environment()
         try:
-            tree = environment.parse(source)
+            tree = environment.parsed(source)
             self._template = environment.from_string(tree)
         except jinja2.TemplateError as error:
             raise ConfigError(f"the chat template is not valid Jinja: {error}") from None
@@ -79,6 +88,11 @@ class Template:
             "documents": None,
             **variables,
         }
+
+    def within(self, environment: Environment) -> "Template":
+        other = copy(self)
+        other._template = environment.from_string(environment.parsed(self.source))
+        return other
 
     def render(self, messages: list[Message], variables: dict[str, Any], prompts: bool = False) -> str:
         """If it `prompts`, with the generation prompt."""
