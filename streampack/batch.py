@@ -1,12 +1,16 @@
 """A batch: a dict of exactly what a model takes. All else is an attribute, computed when asked for."""
 
+import multiprocessing
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
+from streampack.core.compact import Compact, compact, expanded
 from streampack.core.tokens import PADDING
 from streampack.delivery.deliver import Delivery
 from streampack.errors import StateError
@@ -69,14 +73,7 @@ class Batch(dict[str, Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """As narrow arrays in the message itself: a worker sends them far sooner than a shared file each."""
-        narrowed = {key: _narrowed(value.numpy()) for key, value in self.items() if _is_cpu_integers(value)}
-        dtypes = {key: self[key].numpy().dtype for key in narrowed}
-        details = self._details
-        if details:
-            labels = _narrowed(details.labels) if details.labels.dtype == np.int64 else details.labels
-            labels = next((same for same in narrowed.values() if np.array_equal(same, labels)), labels)  # sent once
-            details = replace(details, labels=labels, delivery=None, tokenizer=None, target_bytes=self.target_bytes)
-        return _rebuilt, ({**self, **narrowed}, dtypes, details)
+        return _sent(self, None)
 
     @property
     def step(self) -> int:
@@ -96,7 +93,9 @@ class Batch(dict[str, Any]):
         """The UTF-8 bytes that the targets stand for, to turn a loss into bits per byte."""
         details = details_of(self)
         if details.tokenizer is None:
-            return details.target_bytes or 0
+            if details.target_bytes is None:
+                raise StateError("this batch has left its tokenizer behind: take its `target_bytes` before sending it")
+            return details.target_bytes
         if details.labels.ndim < 2:  # a class has no bytes
             return 0
         targets = details.labels[details.labels != details.objective.ignore_index]
@@ -176,13 +175,40 @@ def _is_cpu_integers(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype in (torch.int64, torch.int32)
 
 
-def _narrowed(array: np.ndarray) -> np.ndarray:
-    low, high = array.min(initial=0), array.max(initial=0)
-    if low >= 0 and high < 2**16:
-        return array.astype(np.uint16)
-    return array.astype(np.int32) if max(-low, high) < 2**31 else array
+def _sent(batch: Batch, tokenizer: int | None) -> tuple[Any, ...]:
+    """Its ids go first, and the other arrays as their differences. `tokenizer` is a serial number."""
+    arrays = {key: value.numpy() for key, value in batch.items() if _is_cpu_integers(value)}
+    values = batch | dict.fromkeys(arrays)
+    ids = next(iter(arrays.values()), None)
+    compacted = {key: compact(array, None if array is ids else ids) for key, array in arrays.items()}
+    own = batch._details
+    if own is None:
+        return _received, (values, compacted, None)
+    target_bytes = batch.target_bytes if own.tokenizer and tokenizer is None else own.target_bytes
+    details = (compact(own.rows, ids), compact(own.labels, ids), compact(own.sources))
+    return _received, (values, compacted, (own.step, own.objective, own.source_names, tokenizer, target_bytes, details))
 
 
-def _rebuilt(values: dict[str, Any], dtypes: dict[str, np.dtype], details: Details | None) -> Batch:
-    tensors = {key: torch.from_numpy(values[key].astype(dtype)) for key, dtype in dtypes.items()}
-    return with_details(values | tensors, details)
+def _sent_from_worker(batch: Batch) -> tuple[Any, ...]:
+    """A parent that has the tokenizer can work out `target_bytes` if it is ever asked for."""
+    tokenizer = batch._details and batch._details.tokenizer
+    parent = multiprocessing.parent_process()
+    is_parents = tokenizer and get_worker_info() and parent and tokenizer.home == parent.pid
+    return _sent(batch, tokenizer.serial if tokenizer and is_parents else None)
+
+
+def _received(values: dict[str, Any], compacted: dict[str, Compact], details: tuple[Any, ...] | None) -> Batch:
+    batch, ids = Batch(values), None
+    for key, sent in compacted.items():
+        array = expanded(sent, ids)
+        ids = array if ids is None else ids
+        batch[key] = torch.from_numpy(array)
+    if details:
+        step, objective, names, serial, target_bytes, arrays = details
+        rows, labels, sources = (expanded(sent, ids) for sent in arrays)
+        tokenizer = None if serial is None else Tokenizer.by_serial(serial)
+        batch._details = Details(step, rows, labels, objective, names, sources, tokenizer, None, 0, target_bytes)
+    return batch
+
+
+ForkingPickler.register(Batch, _sent_from_worker)

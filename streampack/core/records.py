@@ -32,6 +32,10 @@ class Texts(list[bytes]):
     """Stands for records of which only the text, as valid UTF-8, was asked for."""
 
 
+class Undecoded(list[Any]):
+    """Records that each have their `text` as valid UTF-8."""
+
+
 class TokenArrays(list[Any]):
     """Stands for records that are only token ids, inside the vocabulary, with a memoryview for each."""
 
@@ -100,6 +104,14 @@ def no_such_field(field: str, setting: str, fields: list[str]) -> str:
     if setting == "text_field" and not CHAT_FIELDS.isdisjoint(str(name).lower() for name in fields):
         remedy = f'these look like conversations, so set objective="chat", or else {remedy}'
     return f"there is no field `{field}`, only {fields[:40]}; {remedy}"
+
+
+def is_whole(text: str) -> bool:
+    """Whether it has no half of a surrogate pair, and so can be UTF-8."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeError:
+        return False
 
 
 def as_utf8(value: Any, field: str) -> bytes:

@@ -34,6 +34,6 @@ class FlaggedRows:
     def flagged_in(self, is_chosen: np.ndarray, width: int) -> np.ndarray:
         """The flagged tokens in the first `width` columns of the chosen rows, perhaps among others."""
         if width < self.tokens.shape[1] or not self.few_flagged:
-            return self.tokens[is_chosen, :width]
+            return self.tokens[slice(None) if is_chosen.all() else is_chosen, :width]
         places, tokens = self.few_flagged
         return tokens[is_chosen[places // width]]

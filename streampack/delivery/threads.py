@@ -13,6 +13,7 @@ from streampack.schedule.stream import Stream
 from streampack.storage import Reader
 
 _PLANS_AHEAD = 2
+_PLANS_AHEAD_TOGETHER = 5  # with fewer, one thread idles while another refills a buffer
 
 
 @contextmanager
@@ -25,7 +26,8 @@ def running(stream: Stream, num_threads: int, turn: Turn | None = None) -> Itera
             return
         count = min(num_threads, len(cells))
         producers = [Producer(stream, cells[number::count], reader) for number in range(count)]
-        threads = [_Thread(producer.produce(turn), reader) for producer in producers]
+        ahead = _PLANS_AHEAD_TOGETHER if count > 1 else _PLANS_AHEAD
+        threads = [_Thread(producer.produce(turn), reader, ahead) for producer in producers]
         try:
             for thread in threads:
                 thread.start()
@@ -36,11 +38,11 @@ def running(stream: Stream, num_threads: int, turn: Turn | None = None) -> Itera
 
 
 class _Thread(threading.Thread):
-    def __init__(self, produced: Iterator[LaneRows], reader: Reader) -> None:
+    def __init__(self, produced: Iterator[LaneRows], reader: Reader, plans_ahead: int) -> None:
         super().__init__(name="streampack-lanes", daemon=True)
         self._produced = produced
         self._reader = reader
-        self._ready: queue.Queue[Any] = queue.Queue(_PLANS_AHEAD)
+        self._ready: queue.Queue[Any] = queue.Queue(plans_ahead)
         # A daemon that is still inside native code when Python shuts down can abort the process.
         atexit.register(self.stop)
 

@@ -54,6 +54,11 @@ class Wanted(NamedTuple):
     vocabulary: Vocabulary | None = None
     order: int = ORDER
 
+    @property
+    def takes_utf8(self) -> bool:
+        """Whether `text` is the field to tokenize, and nothing else will look at it, so that `Undecoded` will do."""
+        return self.fields is not None and self.fields[0] == "text" and not self.filtered
+
 
 class Format(ABC):
     """One input of a source: a file, a shard, or records in memory."""

@@ -4,9 +4,9 @@ from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
 
-from streampack.core.records import Record, Texts
+from streampack.core.records import Record, Texts, Undecoded
 from streampack.formats.base import Chunk, Format, Wanted
-from streampack.shards import blocks
+from streampack.shards.blocks import Block
 from streampack.shards.frames import SeekTable, table_bytes
 from streampack.shards.manifest import ShardEntry
 from streampack.storage import File, Reader, Store
@@ -52,12 +52,17 @@ class Shard(Format):
 
     def _read(self, unit: int, fetch: Callable[[], tuple[SeekTable, bytes]], wanted: Wanted) -> Iterator[Chunk]:
         table, frame = fetch()
-        block = table.open_frame(unit, frame)
-        texts = blocks.unpack_texts(block)
+        block = Block(table.open_frame(unit, frame))
+        texts = block.texts()
         if wanted.text_field in ("text", self.text_field) and all(texts):
             yield Texts(texts)
             return
-        records: list[Record] = msgspec.json.decode(b"[%b]" % b",".join(blocks.unpack_fields(block)))
+        records: list[Record] = msgspec.json.decode(block.all_fields())
+        if wanted.takes_utf8 and self.text_field == "text" and all(texts):
+            for record, text in zip(records, texts, strict=True):
+                record["text"] = text
+            yield Undecoded(records)
+            return
         for record, text in zip(records, texts, strict=True):
             if text:
                 record[self.text_field] = text.decode()
@@ -66,9 +71,9 @@ class Shard(Format):
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         table, frame = self._fetch(unit, reader)
-        block = table.open_frame(unit, frame)
-        identifier = msgspec.json.decode(blocks.unpack_fields(block)[index]).get("id")
-        return f"sample {blocks.sample_key(block, index)}" + ("" if identifier is None else f" (id {identifier})")
+        block = Block(table.open_frame(unit, frame))
+        identifier = msgspec.json.decode(block.fields()[index]).get("id")
+        return f"sample {block.key(index)}" + ("" if identifier is None else f" (id {identifier})")
 
     def fingerprint(self, reader: Reader | None) -> object:
         return self.entry.sha256

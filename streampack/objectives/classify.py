@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from numbers import Real
-from operator import add
+from operator import add, itemgetter
 from typing import Any, ClassVar
 
 import numpy as np
 
 from streampack.core import fingerprints, keyed, records
-from streampack.core.records import BadRecord, Record
+from streampack.core.records import BadRecord, Record, Undecoded
 from streampack.core.rows import FlaggedRows
 from streampack.core.tokens import PADDING, SECOND, SPECIAL, Tokens, divide_up
 from streampack.errors import ConfigError
@@ -64,11 +64,13 @@ class Classify(Objective, tag="classify", frozen=True):
         return _HEAD.pack(label, len(first)) + first + second if first or second else b""
 
     def plain_documents(self, chunk: list[Any], text_field: str, tokenizer: Tokenizer) -> list[bytes] | None:
-        labels = [record[self.label_field] for record in chunk]
+        labels = list(map(itemgetter(self.label_field), chunk))
         if self.pair_field or len(set(map(type, labels))) != 1:  # 1, 1.0 and True would be one key
             return None
         packed = {label: self._label(label) for label in set(labels)}
-        texts = [record[text_field].encode() for record in chunk]
+        texts = list(map(itemgetter(text_field), chunk))
+        if not isinstance(chunk, Undecoded):
+            texts = list(map(str.encode, texts))
         heads = map(_HEAD.pack, map(packed.__getitem__, labels), map(len, texts))
         return list(map(add, heads, texts)) if all(texts) else None
 
@@ -96,12 +98,14 @@ class Classify(Objective, tag="classify", frozen=True):
         return np.full(max(1, len(tokenizer.template.between)), spec.eos | SPECIAL, np.uint32)
 
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
-        heads = np.frombuffer(b"".join([document[: _HEAD.size] for document in documents]), "<u4").reshape(-1, 2)
-        cuts = (heads[:, 1] + _HEAD.size).tolist()
-        first = _HEAD.size
-        tokens = tokenizer.encode([document[first:cut] for document, cut in zip(documents, cuts, strict=True)])
-        if self.pair_field:
-            seconds = tokenizer.encode([document[cut:] for document, cut in zip(documents, cuts, strict=True)])
+        heads = np.array(documents, f"S{_HEAD.size}").view("<u4").reshape(-1, 2)
+        texts = list(map(itemgetter(slice(_HEAD.size, None)), documents))
+        if not self.pair_field:
+            tokens = tokenizer.encode(texts)
+        else:
+            pairs = list(zip(texts, heads[:, 1].tolist(), strict=True))
+            tokens = tokenizer.encode([both[:cut] for both, cut in pairs])
+            seconds = tokenizer.encode([both[cut:] for both, cut in pairs])
             tokens = self._pairs(tokens, Tokens(seconds.ids | SECOND, seconds.offsets), tokenizer, spec, counts)
         tokens.labels = heads[:, 0].copy()
         return tokens
@@ -122,20 +126,18 @@ class Classify(Objective, tag="classify", frozen=True):
         return Tokens.join(pairs)
 
     def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
-        for run in base.runs_of(len(given.tokens), batch_size, spec):
-            yield from self._labelled(given.tokens[run], batch_size, spec, tokenizer)
-
-    def _labelled(self, rows: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
+        rows = given.tokens
         stored = rows[:, -1].copy()
         labels = stored.view(np.float32) if self.regression else stored.view(np.int32).astype(np.int64)
         labels[rows[:, 0] & PADDING != 0] = self.ignore_index
         rows, widths = base.narrowed(rows, batch_size, spec)
-        arrays = {"input_ids": base.ids_of(rows), "attention_mask": base.attention_mask(rows)}
-        if self.pair_field and tokenizer.template.has_types:
-            # The closing EOS belongs to the second text, even to an empty one.
-            is_second = rows & SECOND != 0
-            last = arrays["attention_mask"].sum(axis=1) - 1
-            is_second[np.arange(len(rows)), last] |= (last >= 0) & (spec.eos is not None)
-            arrays["token_type_ids"] = is_second.astype(np.int64)
-        for number, batch in enumerate(base.split(arrays, widths, batch_size)):
-            yield {**batch, "labels": labels[number * batch_size : (number + 1) * batch_size]}
+        for first, width in zip(range(0, len(rows), batch_size), widths, strict=True):
+            own = np.ascontiguousarray(rows[first : first + batch_size, :width])
+            arrays = {"input_ids": base.ids_of(own), "attention_mask": base.attention_mask(own)}
+            if self.pair_field and tokenizer.template.has_types:
+                # The closing EOS belongs to the second text, even to an empty one.
+                is_second = own & SECOND != 0
+                last = arrays["attention_mask"].sum(axis=1) - 1
+                is_second[np.arange(len(own)), last] |= (last >= 0) & (spec.eos is not None)
+                arrays["token_type_ids"] = is_second.astype(np.int64)
+            yield {**arrays, "labels": labels[first : first + batch_size]}

@@ -5,14 +5,16 @@ A cut goes before white space, where tokenizers split anyway.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import pairwise
 from typing import ClassVar, Literal
 
 import numpy as np
 
 from streampack.core import tokenized
+from streampack.core.records import Texts
 from streampack.core.tokens import Tokens, distinct, lengths_of, offsets_of
 from streampack.errors import ConfigError
 from streampack.packing.base import PackContext, Packed, Packing, RowSpec
@@ -51,7 +53,7 @@ class Sentences(Packing, tag="sentences", frozen=True):
         starts = offsets_of(lengths_of(documents))
         cuts = _cuts(text, starts, self.unit)
         edges = cuts.tolist()
-        tokens = encode([text[start:stop] for start, stop in pairwise(edges)])
+        tokens = encode(Texts([text[start:stop] for start, stop in pairwise(edges)]))
         joined = Tokens(tokens.ids, tokens.offsets[cuts.searchsorted(starts)])
         joined.cuts = tokens.offsets
         return joined
@@ -77,43 +79,71 @@ class Sentences(Packing, tag="sentences", frozen=True):
 def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
     """Byte offsets, found with array operations: a regular expression would be slower than the tokenizer."""
     data = np.frombuffer(text, np.uint8)
-    # The four bytes at each offset, to compare with whole characters.
-    words = np.ndarray(len(data) - 3, "<u4", data, strides=1)
-    line_ends = np.flatnonzero(data == ord("\n"))
+    is_mark = data == ord("\n")
+    if unit == "sentence":
+        is_mark |= data >= _FIRST_OTHER_END
+        for end in b".!?":
+            is_mark |= data == end
+    marks = is_mark.nonzero()[0]
+    is_line_end = data[marks] == ord("\n")
+    line_ends = _before_white_space(text, data, marks[is_line_end])
+    if unit == "sentence":
+        found = [line_ends[~_is_wrapped(data, line_ends)], *_sentence_ends(data, marks[~is_line_end])]
+    else:
+        found = [line_ends]
+    return distinct(np.minimum(np.concatenate([document_starts, *found]), document_starts[-1]))
+
+
+def _before_white_space(text: bytes, data: np.ndarray, line_ends: np.ndarray) -> np.ndarray:
     line_ends = line_ends[data[line_ends - 1] != ord("\n")]
     for at in np.flatnonzero(data[line_ends - 1] <= ord(" ")).tolist():
         start = int(line_ends[at - 1]) if at else 0
         line_ends[at] = start + len(text[start : line_ends[at]].rstrip())
-    if unit == "sentence":  # a line that was wrapped inside a sentence
-        before = data[line_ends - 1]
-        is_open = _is_lower_case(before | _LOWER_CASE_BIT) | (before == ord(","))
-        next_lines = line_ends + np.where(data[line_ends] == ord("\r"), 2, 1)
-        line_ends = line_ends[~(is_open & _is_lower_case(data[next_lines]))]
-    found = [document_starts, line_ends]
-    if unit == "sentence":
-        may_end = np.flatnonzero(
-            (data == ord(".")) | (data == ord("!")) | (data == ord("?")) | (data >= _FIRST_OTHER_END)
-        )
-        for ends, needs_space in ((_ENDS_BEFORE_SPACE, True), (_ENDS, False)):
-            sizes = _sizes_of(ends, words[may_end])
-            stops = (may_end + sizes)[sizes > 0]
-            for _ in range(_MOST_CLOSERS):
-                stops += _sizes_of(_CLOSERS + _ENDS, words[stops])
-            goes_on = _is_lower_case(data[stops + 1])  # as after "e.g."
-            found.append(stops[(data[stops] <= ord(" ")) & ~goes_on] if needs_space else stops)
-    return distinct(np.minimum(np.concatenate(found), document_starts[-1]))
+    return line_ends
+
+
+def _is_wrapped(data: np.ndarray, line_ends: np.ndarray) -> np.ndarray:
+    """Whether each line ends inside a sentence."""
+    before = data[line_ends - 1]
+    is_open = _is_lower_case(before | _LOWER_CASE_BIT) | (before == ord(","))
+    next_lines = line_ends + np.where(data[line_ends] == ord("\r"), 2, 1)
+    return is_open & _is_lower_case(data[next_lines])
+
+
+def _sentence_ends(data: np.ndarray, may_end: np.ndarray) -> Iterator[np.ndarray]:
+    for ends, needs_space in ((_ENDS_BEFORE_SPACE, True), (_ENDS, False)):
+        found, sizes = _starting_with(ends, data, may_end)
+        stops = may_end[found] + sizes
+        for _ in range(_MOST_CLOSERS):
+            found, sizes = _starting_with(_CLOSERS + _ENDS, data, stops)
+            if not len(found):
+                break
+            stops[found] += sizes
+        goes_on = _is_lower_case(data[stops + 1])  # as after "e.g."
+        yield stops[(data[stops] <= ord(" ")) & ~goes_on] if needs_space else stops
 
 
 def _is_lower_case(data: np.ndarray) -> np.ndarray:
     return data - np.uint8(ord("a")) < 26
 
 
-def _sizes_of(characters: str, words: np.ndarray) -> np.ndarray:
-    """The length of the character that each word starts with if it is one of these, else 0."""
-    sizes = np.zeros(len(words), np.int64)
-    for size in (1, 2, 3):
-        starts = words & (1 << 8 * size) - 1
-        for encoded in map(str.encode, characters):
-            if len(encoded) == size:
-                sizes[starts == int.from_bytes(encoded, "little")] = size
-    return sizes
+def _starting_with(characters: str, data: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """At which of these places one of the characters starts, and how long it is."""
+    size_by_lead, codes = _tables(characters)
+    sizes = size_by_lead[data[places]]
+    found = sizes.nonzero()[0]
+    sizes = sizes[found]
+    words = np.ndarray(len(data) - 3, "<u4", data, strides=1)  # the four bytes at each offset
+    longer = (sizes > 1).nonzero()[0]
+    starts = words[places[found[longer]]] & (1 << 8 * sizes[longer]) - 1
+    sizes[longer[(starts[:, None] != codes).all(axis=1)]] = 0
+    return found[sizes > 0], sizes[sizes > 0]
+
+
+@cache
+def _tables(characters: str) -> tuple[np.ndarray, np.ndarray]:
+    """The length that each first byte would give one of the characters, and their bytes as numbers."""
+    encoded = list(map(str.encode, characters))
+    size_by_lead = np.zeros(256, np.int64)
+    size_by_lead[[own[0] for own in encoded]] = lengths_of(encoded)
+    return size_by_lead, np.array([int.from_bytes(own, "little") for own in encoded])

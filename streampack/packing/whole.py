@@ -57,7 +57,8 @@ class PaddedRows:
         lengths = offsets[1:] - offsets[:-1]
         rows = self.spec.padding((len(lengths), self.spec.width), self.ids.dtype)
         longest = lengths.max(initial=0)
-        is_token = np.arange(longest, dtype=np.int32) < lengths.astype(np.int32)[:, None]
+        narrow = np.min_scalar_type(longest)
+        is_token = np.arange(longest, dtype=narrow) < lengths.astype(narrow)[:, None]
         rows[:, :longest][is_token] = self.ids[offsets[0] : offsets[-1]]
         start_padding(rows, lengths)
         if self.labels is not None:

@@ -23,7 +23,7 @@ from streampack.schedule.stream import Stream
 
 log = logging.getLogger("streampack")
 
-_TRAY_TOKENS = 1 << 20  # for all workers together: those of a usual plan
+_TRAY_TOKENS = 1 << 20  # for all workers together: more than a usual plan has
 _PLANS_AHEAD = 4  # with fewer, a worker idles while another refills a buffer
 
 

@@ -6,7 +6,8 @@ import msgspec
 
 from streampack.errors import StreampackError
 from streampack.formats.shard import Shard
-from streampack.shards import blocks, frames
+from streampack.shards import frames
+from streampack.shards.blocks import Block
 from streampack.storage import Reader
 
 
@@ -25,8 +26,8 @@ def find_damage(shard: Shard) -> list[str]:
     sizes, is_whole = [], True
     for number in range(entry.num_blocks):
         try:
-            block = table.open_frame(number, data[slice(*table.span(number))])
-            for text, fields in zip(blocks.unpack_texts(block), blocks.unpack_fields(block), strict=True):
+            block = Block(table.open_frame(number, data[slice(*table.span(number))]))
+            for text, fields in zip(block.texts(), block.fields(), strict=True):
                 text.decode(), msgspec.json.decode(fields, type=dict)
                 sizes.append(len(text) or len(fields))
         except (StreampackError, ValueError) as error:

@@ -6,6 +6,7 @@ import numpy as np
 
 BLOCK_BYTES = 256 << 10
 _LARGE_CORPUS_BYTES = 80 << 20  # enough for eight lanes to have their fair share of larger blocks
+_RECORD_BYTES = 512
 END_OF_ARCHIVE = bytes(1024)
 
 # UTF-8 never holds this byte. In a header's unused tail it lets a reader find all headers at once.
@@ -38,28 +39,38 @@ def pack_block(samples: Iterable[tuple[bytes, bytes, bytes]]) -> bytes:
     return b"".join(parts)
 
 
-def unpack_texts(block: bytes) -> list[bytes]:
-    return _members(block, 0)
+class Block:
+    """One that has been read."""
 
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._table = np.frombuffer(data, np.uint8).reshape(-1, _RECORD_BYTES)
+        self._headers = (self._table[:, _MARK_AT] == _MARK).nonzero()[0]
 
-def unpack_fields(block: bytes) -> list[bytes]:
-    return _members(block, 1)
+    def texts(self) -> list[bytes]:
+        return self._members(*self._spans(self._headers[::2]))
 
+    def fields(self) -> list[bytes]:
+        return self._members(*self._spans(self._headers[1::2]))
 
-def sample_key(block: bytes, index: int) -> str:
-    start = 512 * int(_headers(block)[1][2 * index])
-    return block[start : start + 100].partition(b".")[0].decode()
+    def all_fields(self) -> bytes:
+        """As one JSON array."""
+        firsts, sizes = self._spans(self._headers[1::2])
+        width = int(sizes.max(initial=0)) + 1
+        if width > _RECORD_BYTES:
+            return b"[%b]" % b",".join(self._members(firsts, sizes))
+        # Short ones are copied all at once, with spaces for their padding.
+        padded = np.maximum(self._table[firsts, :width], ord(" "))
+        padded[:-1, -1] = ord(",")
+        return b"[%b]" % padded.tobytes()
 
+    def key(self, index: int) -> str:
+        return self._table[self._headers[2 * index], :100].tobytes().partition(b".")[0].decode()
 
-def _headers(block: bytes) -> tuple[np.ndarray, np.ndarray]:
-    """The block as a table of 512-byte records, and which of them are headers."""
-    table = np.frombuffer(block, np.uint8).reshape(-1, 512)
-    return table, (table[:, _MARK_AT] == _MARK).nonzero()[0]
+    def _spans(self, headers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each member's first record, and its size."""
+        return headers + 1, (self._table[headers, _SIZE_AT : _SIZE_AT + 11] - ord("0")) @ _OCTAL_PLACES
 
-
-def _members(block: bytes, first: int) -> list[bytes]:
-    table, headers = _headers(block)
-    headers = headers[first::2]
-    starts = (headers + 1) * 512
-    stops = starts + (table[headers, _SIZE_AT : _SIZE_AT + 11] - ord("0")) @ _OCTAL_PLACES
-    return [block[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+    def _members(self, firsts: np.ndarray, sizes: np.ndarray) -> list[bytes]:
+        data, starts = self._data, firsts * _RECORD_BYTES
+        return [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]

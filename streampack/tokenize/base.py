@@ -1,10 +1,13 @@
 """What the rest of streampack knows about a tokenizer."""
 
+import os
+import secrets
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -34,6 +37,8 @@ PROBES = (
     b" ",
 )
 
+_by_serial: weakref.WeakValueDictionary[int, "Tokenizer"] = weakref.WeakValueDictionary()
+
 
 @dataclass
 class Template:
@@ -48,6 +53,8 @@ class Template:
 class Tokenizer(ABC):
     """Texts to ids and back, and which ids are special."""
 
+    home: int  # the process that loaded it
+    serial: int
     engine: str
     accelerator: "Accelerator | None" = None
     hint = ""  # how to get a faster engine, if there is one
@@ -62,6 +69,17 @@ class Tokenizer(ABC):
     stripping: Mapping[int, tuple[bool, bool]] = {}  # which control tokens swallow white space, left and right
     first_position = 0  # RoBERTa's position ids start after its PAD id
     local_attention = 0  # the window of ModernBERT's local layers
+
+    def __new__(cls, *_: object) -> Self:
+        """A copy in another process takes over the original's `home` and `serial`, and so can name it."""
+        tokenizer = super().__new__(cls)
+        tokenizer.home, tokenizer.serial = os.getpid(), secrets.randbits(63)
+        _by_serial[tokenizer.serial] = tokenizer
+        return tokenizer
+
+    @staticmethod
+    def by_serial(serial: int) -> "Tokenizer | None":
+        return _by_serial.get(serial)
 
     @abstractmethod
     def encode(self, texts: list[bytes]) -> Tokens:

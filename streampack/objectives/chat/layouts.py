@@ -5,10 +5,9 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from streampack.core import records
-from streampack.core.records import BadRecord, Record
+from streampack.core.records import BadRecord, Record, is_whole
 from streampack.objectives.chat.messages import (
     Message,
-    is_whole,
     parsed,
     plain,
     refuse_media,

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from streampack.core import records
-from streampack.core.records import MISSING, BadRecord
+from streampack.core.records import MISSING, BadRecord, is_whole
 
 Message = dict[str, Any]
 
@@ -44,14 +44,6 @@ def without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: without_nulls(inner) for name, inner in value.items() if inner is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
-
-
-def is_whole(text: str) -> bool:
-    """Whether it has no half of a surrogate pair."""
-    try:
-        return text.isascii() or bool(text.encode())
-    except UnicodeError:
-        return False
 
 
 def parsed(value: Any, what: str) -> Any:
