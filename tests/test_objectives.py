@@ -1,6 +1,8 @@
 """Objectives, against transformers' own collator, tokenizers and models."""
 
+import pickle
 from itertools import groupby
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -23,6 +25,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoTokenizer, DataCollatorForLanguageModeling
 
 from streampack import ConfigError, DataError
+from streampack.core import rows
+from streampack.objectives import base
 
 
 def causal(texts=("ab", "cdef"), **options):
@@ -50,6 +54,34 @@ def test_shifted_rows_lose_no_target(seq_len):
     options = {"objective": {"kind": "causal", "shift": True}, "eos": False, "shuffle": False, "seq_len": seq_len}
     rows = global_rows([dataset(counting_documents([5000]), tokenizer=Integers(), **options)])
     assert [target for row in rows for target in row[3] if target != -100] == list(range(11, 5010))
+
+
+@pytest.mark.parametrize("packing", ["concat", "best_fit", {"kind": "window", "stride": 60}])
+@pytest.mark.parametrize("options", [{}, {"isolate": False}, {"shift": True}, {"loss_on_special": False}])
+def test_batches_are_the_same_however_their_flags_are_found(texts, packing, options, monkeypatch):
+    def stream(few_flags, run_tokens):
+        monkeypatch.setattr(rows, "_FEW_FLAGS", few_flags)
+        monkeypatch.setattr(base, "_RUN_TOKENS", run_tokens)
+        data = dataset(texts[:60], packing=packing, objective={"kind": "causal", **options})
+        return [(plain(batch), data.stats()["tokens"], data.stats()["documents"]) for batch in data]
+
+    assert stream(1, 384) == stream(-1, 384) == stream(1, 1 << 20)
+
+
+@pytest.mark.parametrize("objective", ["causal", "mlm", {"kind": "causal", "shift": True}])
+@pytest.mark.parametrize("first_id", [10, 70_000])
+def test_a_batch_comes_through_a_pipe_whole(objective, first_id):
+    documents = [list(range(first_id + start, first_id + start + 700)) for start in range(0, 9000, 700)]
+    for batch in dataset(documents, tokenizer=Integers(), seq_len=1024, objective=objective):
+        sent = pickle.loads(ForkingPickler.dumps(batch))
+        assert list(sent) == list(batch) and plain(sent) == plain(batch)
+        assert [getattr(value, "dtype", None) for value in sent.values()] == [
+            getattr(value, "dtype", None) for value in batch.values()
+        ]
+        for name in ("step", "num_targets", "target_bytes", "sources"):
+            assert getattr(sent, name) == getattr(batch, name)
+        for name in ("padding_mask", "original_ids", "segment_ids"):
+            assert getattr(sent, name).equal(getattr(batch, name))
 
 
 def test_masks_on_request_isolate_segments(texts):

@@ -14,7 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from vocabularies import TRAINED
 
-from streampack.tokenize import accelerator, load_tokenizer
+from streampack.core.tokens import SPECIAL
+from streampack.packing.base import with_bos_and_eos
+from streampack.tokenize import accelerator, bpe, load_tokenizer
 from streampack.tokenize.engines import IS_TOKENIZERS_1
 
 ENGINES = {
@@ -134,6 +136,20 @@ def test_a_text_may_be_cut_wherever_the_accelerator_cuts(family, parts):
     texts = ["".join(parts) + "\u088f"]
     with mock.patch.object(accelerator, "_NEIGHBOURHOOD", 0):
         assert encode(ours, texts) == expected(texts)
+
+
+@pytest.mark.parametrize("cores", [1, 2])
+@pytest.mark.parametrize("has_bos", [False, True])
+def test_frames_go_into_the_places_that_the_engine_leaves(cores, has_bos, texts, tmp_path):
+    spec = spec_of(GPT2)
+    with mock.patch.object(bpe, "usable_cores", lambda: cores):
+        ours = load(spec, tmp_path)
+    for some in (texts, ["long " * 500, "a"], ["a", "disputed \u088f", "b\x1e\x00\x1fc"]):
+        encoded = (ours.encode_for_bos if has_bos else ours.encode)([text.encode() for text in some])
+        assert [ids.tolist() for ids in encoded.split()] == oracle(spec)(some)
+        framed = with_bos_and_eos(encoded, 7 if has_bos else None, 8)
+        expected = [[7 | SPECIAL] * has_bos + ids + [8 | SPECIAL] for ids in oracle(spec)(some)]
+        assert [ids.tolist() for ids in framed.split()] == expected
 
 
 def test_long_runs(family):

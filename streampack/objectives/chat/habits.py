@@ -15,7 +15,7 @@ from streampack.tokenize import Tokenizer
 _QUESTION, _ANSWER, _NEXT, _VALUE, _TOOL = (f"probe{word}" for word in ("Question", "Answer", "Next", "Value", "Tool"))
 _CALL_ID = "abcdef123"  # Mistral demands nine letters or digits
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "a"}}, "required": ["key"]}
-_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "a", "parameters": _PARAMETERS}}]
+PROBING_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "a", "parameters": _PARAMETERS}}]
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -27,6 +27,11 @@ def as_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
 
 
+def probing_call(arguments: Any) -> Message:
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL, "arguments": arguments}}
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
 class Habits:
     def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
         self._template = template
@@ -36,7 +41,7 @@ class Habits:
         self.needs_parts = _QUESTION not in self._render([self._user(_QUESTION)])
         several = self._render([{"role": "user", "content": as_parts(_QUESTION) + as_parts(_NEXT)}])
         self.takes_parts = _NEXT in several and not re.search(r"""['"]type['"]""", several)
-        self.writes_tools = _TOOL in self._render([self._user(_QUESTION)], tools=_TOOLS)
+        self.writes_tools = _TOOL in self._render([self._user(_QUESTION)], tools=PROBING_TOOLS)
 
         self.prompt = ""  # the generation prompt, after a question
         self.header = ""  # what stands for a generation prompt where there is none
@@ -95,9 +100,7 @@ class Habits:
 
     def _probe_calls(self) -> None:
         def render(arguments: Any, *more: Message) -> str:
-            call = {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL, "arguments": arguments}}
-            calling = {"role": "assistant", "content": "", "tool_calls": [call]}
-            return self._render([self._user(_QUESTION), calling, *more], tools=_TOOLS)
+            return self._render([self._user(_QUESTION), probing_call(arguments), *more], tools=PROBING_TOOLS)
 
         arguments: Any = {"key": _VALUE}
         as_text = json.dumps(arguments, separators=(",", ":  "))

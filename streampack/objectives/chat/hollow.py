@@ -1,4 +1,7 @@
-"""A conversation with *blanks* in place of what it says. Many conversations have the same hollow one."""
+"""A conversation with *blanks* in place of what it says. Many conversations have the same hollow one.
+
+A text's blank is a text, and a number's is a number. An object or a list is *sealed*: it holds only a seal and a blank.
+"""
 
 import re
 from collections.abc import Callable
@@ -10,29 +13,45 @@ from streampack.objectives.chat.messages import REASONING_FIELDS, Message
 
 # It holds a word, so that the checks of what reaches a text can look for it.
 BLANK = re.compile("\ue000blank([0-9]+)x\ue001")
-TRACE = re.compile(r"[\ue000\ue001]|\\ue00[01]")  # of a blank, even one that was cut or escaped
+_NUMBER_PREFIX = "7391058642"
+_NUMBER = re.compile(_NUMBER_PREFIX + "([0-9]{5})")
+TRACE = re.compile(rf"[\ue000\ue001]|\\ue00[01]|{_NUMBER_PREFIX}")  # of a blank, even one that was cut or escaped
+_SEAL = "\ue000\ue001"
 _NAMING_FIELDS = ("role", "type")
+_MOST_BLANKS = 1000
 
 
-@lru_cache(4096)
+@lru_cache(_MOST_BLANKS)
 def blank(number: int) -> str:
     return f"\ue000blank{number}x\ue001"
 
 
-def is_blank_object(value: Any) -> bool:
-    """Whether it stands for a whole JSON object: a tool's function, or a call's arguments."""
-    return isinstance(value, dict) and any(isinstance(key, str) and TRACE.search(key) for key in value)
+def is_number_blank(value: Any) -> bool:
+    return type(value) is int and _NUMBER.fullmatch(str(value)) is not None
+
+
+def is_sealed(value: Any) -> bool:
+    if isinstance(value, list):
+        return len(value) == 2 and value[0] == _SEAL
+    return isinstance(value, dict) and _SEAL in value
+
+
+def with_text_blanks(text: str) -> str:
+    """In place of numbers' blanks that were written out."""
+    return _NUMBER.sub(lambda found: blank(int(found[1])), text)
 
 
 def filler(hollow: Any) -> Callable[[list[Any]], Any]:
     """From the blanks' values to the real value. Each text in `hollow` is one blank, or has none."""
-    if is_blank_object(hollow):
-        return filler(next(iter(hollow)))
+    if is_sealed(hollow):
+        return filler(hollow[_SEAL] if isinstance(hollow, dict) else hollow[1])
+    if is_number_blank(hollow):
+        return filler(with_text_blanks(str(hollow)))
     if isinstance(hollow, str) and (found := BLANK.fullmatch(hollow)):
         return itemgetter(int(found[1]))
     if isinstance(hollow, dict):
-        fields = [(name, filler(inner)) for name, inner in hollow.items()]
-        return lambda values: {name: fill(values) for name, fill in fields}
+        fields = [(filler(name), filler(inner)) for name, inner in hollow.items()]
+        return lambda values: {name(values): fill(values) for name, fill in fields}
     if isinstance(hollow, list | tuple):
         items = list(map(filler, hollow))
         return lambda values: [fill(values) for fill in items]
@@ -44,14 +63,14 @@ class Irregular(Exception):
 
 
 class Hollower:
-    """`values` has what each blank stands for. An empty text or object stays, since templates look for those."""
+    """`values` has what each blank stands for. What is empty, zero, true or false stays, as templates look for those.
 
-    def __init__(self) -> None:
+    If it `opens` them, a tool and a call's arguments keep their fields. Then fewer conversations are alike.
+    """
+
+    def __init__(self, opens: bool) -> None:
+        self._opens = opens
         self.values: list[Any] = []
-
-    def _blank_for(self, value: Any) -> str:
-        self.values.append(value)
-        return blank(len(self.values) - 1)
 
     def messages(self, messages: list[Message]) -> list[Message]:
         hollow = []
@@ -64,39 +83,72 @@ class Hollower:
                 hollow.append(self._fields(message))
         return hollow
 
-    def _fields(self, message: Message) -> Message:
-        hollow = message.copy()
-        reasonings: dict[str, str] = {}  # it stands under several names
-        for name, value in message.items():
-            if not name.isascii():  # it might spell a blank
-                raise Irregular
-            if type(value) is str:
-                if not value or value.isspace() or (name in _NAMING_FIELDS and "\ue000" not in value):
-                    continue
-                if name not in REASONING_FIELDS:
-                    hollow[name] = self._blank_for(value)
-                else:
-                    hollow[name] = reasonings[value] = reasonings.get(value) or self._blank_for(value)
-            elif name == "tool_calls":
-                hollow[name] = list(map(self._fields, value))
-            elif name == "function" and type(value) is dict:
-                hollow[name] = self._fields(value)
-            elif name == "arguments" and type(value) is dict:
-                hollow[name] = {self._blank_for(value): 0} if value else {}
-            elif value is not None:
-                raise Irregular
-        return hollow
-
     def variables(self, variables: dict[str, Any]) -> dict[str, Any]:
         for name, value in variables.items():
-            if name != "tools" and not (isinstance(value, bool | str) and f"{name}{value}".isascii()):
+            if name != "tools" and (not isinstance(value, bool | str) or TRACE.search(f"{name}{value}")):
                 raise Irregular
         if not variables.get("tools"):
             return variables
         return {**variables, "tools": list(map(self._tool, variables["tools"]))}
 
+    def _blank_for(self, value: Any) -> str:
+        if len(self.values) >= _MOST_BLANKS:
+            raise Irregular
+        self.values.append(value)
+        return blank(len(self.values) - 1)
+
+    def _any(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is str:
+            return self._blank_for(value) if value.strip() else value
+        if value is None or kind is bool or (kind in (dict, list, int, float) and not value):
+            return value
+        if kind is dict:
+            return {_SEAL: self._blank_for(value)}
+        if kind is list:
+            return [_SEAL, self._blank_for(value)]
+        if kind is not int and kind is not float:
+            raise Irregular
+        self._blank_for(value)
+        return int(f"{_NUMBER_PREFIX}{len(self.values) - 1:05}")
+
+    def _fields(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """Of a message, a call or a function."""
+        if not "".join(fields).replace("_", "").isalpha():  # they might spell a blank
+            raise Irregular
+        hollow = {}
+        reasonings: dict[str, str] = {}  # it stands under several names
+        for name, value in fields.items():
+            kind = type(value)
+            if name in _NAMING_FIELDS:
+                if not value.replace("_", "").isalpha():
+                    raise Irregular
+                hollow[name] = value
+            elif name in REASONING_FIELDS and kind is str:
+                hollow[name] = reasonings[value] = reasonings.get(value) or self._any(value)
+            elif kind is str or value is None:
+                hollow[name] = self._any(value)
+            else:
+                hollow[name] = self._inner(name, value)
+        return hollow
+
+    def _inner(self, name: str, value: Any) -> Any:
+        if name == "tool_calls":
+            return list(map(self._fields, value))
+        if name == "function":
+            return self._fields(value)
+        if name == "arguments" and type(value) is dict and self._opens:
+            if not all(key.strip() for key in value):
+                raise Irregular
+            return {self._blank_for(key): self._any(inner) for key, inner in value.items()}
+        if name in ("arguments", "parameters", "strict"):
+            return self._any(value)
+        raise Irregular
+
     def _tool(self, tool: Any) -> dict[str, Any]:
         if type(tool) is not dict or tool.keys() != {"type", "function"} or tool["type"] != "function":
             raise Irregular
+        if self._opens:
+            return self._fields(tool)
         whole = self._blank_for(tool["function"])
-        return {**tool, "function": {whole: 0, "name": whole}}
+        return {**tool, "function": {_SEAL: whole, "name": whole}}

@@ -8,6 +8,7 @@ import msgspec
 from streampack.core.records import BadRecord
 from streampack.objectives.chat import runs
 from streampack.objectives.chat.document import Written, to_document
+from streampack.objectives.chat.habits import PROBING_TOOLS, probing_call
 from streampack.objectives.chat.hollow import Hollower, Irregular, blank
 from streampack.objectives.chat.layouts import Conversation
 from streampack.objectives.chat.masking import Masked
@@ -39,6 +40,14 @@ class Scribe:
         self._plain = lru_cache(_KEPT_SKELETONS)(self._plain_skeletons)
         self._other = lru_cache(_KEPT_SKELETONS)(self._other_skeleton)
         self._seeker = lru_cache(64)(lambda sought: Seeker([*self.writer.tokens, *sought]))
+        self._opens = False
+        self._opens = not self._can_leave_sealed()
+
+    def _can_leave_sealed(self) -> bool:
+        """Whether the template writes tools and arguments as JSON, without looking inside."""
+        messages = [{"role": "user", "content": "Why?"}, probing_call({"key": "value"})]
+        variables = {"tools": PROBING_TOOLS} if self.writer.habits.writes_tools else {}
+        return self._if_regular(Conversation(messages, variables=variables)) is not None
 
     def document(self, conversation: Conversation) -> Written | None:
         """None if it has nothing to learn."""
@@ -70,7 +79,7 @@ class Scribe:
         if len(contents) > _MOST_PLAIN_MESSAGES:
             return None
         watched, rendered = self._plain(conversation.roles, conversation.unlearnt, conversation.num_prompts)
-        if watched is not None and (found := watched.vouched_for(contents)) is not None:
+        if watched is not None and (found := watched.vouched_for(contents, are_texts=True)) is not None:
             return found
         if rendered is None or self.writer.has_tokens("".join(contents)):
             return None
@@ -92,12 +101,12 @@ class Scribe:
     def _if_regular(self, conversation: Conversation) -> Written | None:
         if len(conversation.messages) > _MOST_OTHER_MESSAGES:
             return None
-        hollower = Hollower()
+        hollower = Hollower(self._opens)
         try:
             messages = hollower.messages(self.writer.in_its_form(conversation.messages))
             hollow = msgspec.json.encode([messages, hollower.variables(conversation.variables)])
             watched = self._other(hollow, len(hollower.values), conversation.unlearnt, conversation.num_prompts)
-            return None if watched is None else watched.vouched_for(hollower.values)
+            return None if watched is None else watched.vouched_for(hollower.values, are_texts=False)
         except (Irregular, BadRecord, AttributeError, TypeError, ValueError):  # the slow way will say what is wrong
             return None
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from streampack.objectives.chat import runs
 from streampack.objectives.chat.document import Written, size_of, to_document
-from streampack.objectives.chat.hollow import BLANK, TRACE, blank, filler
+from streampack.objectives.chat.hollow import BLANK, TRACE, blank, filler, with_text_blanks
 from streampack.objectives.chat.runs import Run
 from streampack.objectives.chat.watch import Findings
 
@@ -97,9 +97,9 @@ class WatchedSkeleton(Skeleton):
         self._doubtful = doubtful
         self._initials = initials
 
-    def vouched_for(self, values: list[Any]) -> Written | None:
-        if self._as_json:
-            values = self._with_json(values)
+    def vouched_for(self, values: list[Any], are_texts: bool) -> Written | None:
+        if self._as_json or not are_texts:
+            values = self._as_texts(values)
         try:
             encoded = list(map(str.encode, values))
         except UnicodeError:  # half of a surrogate pair
@@ -112,11 +112,12 @@ class WatchedSkeleton(Skeleton):
             return None
         return self.document(values, encoded)
 
-    def _with_json(self, values: list[Any]) -> list[str]:
+    def _as_texts(self, values: list[Any]) -> list[str]:
         values = values.copy()
         for fill, write in self._as_json:
             values.append(write(fill(values)))
-        return [value if type(value) is str else "{}" for value in values]  # an object is written only as JSON
+        # An object or a list is written only as JSON, so any text will do for it.
+        return ["{}" if type(value) in (dict, list) else str(value) for value in values]
 
 
 def with_json_blanks(hollow: list[Run], text: str, findings: Findings) -> list[Run] | None:
@@ -131,9 +132,9 @@ def with_json_blanks(hollow: list[Run], text: str, findings: Findings) -> list[R
     def with_blanks(text: str) -> str:
         for written in sorted(blanks, key=len, reverse=True):
             text = text.replace(written, blanks[written])
-        return text
+        return with_text_blanks(text)
 
-    if with_blanks(text) != findings.text:
+    if with_blanks(text) != with_text_blanks(findings.text):
         return None
     changed: list[Run] = []
     for item, start in hollow:

@@ -6,7 +6,7 @@ to a blank, however harmless, counts as prying, and such conversations are rende
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, NamedTuple
@@ -16,8 +16,8 @@ from jinja2.runtime import Macro
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from streampack.objectives.chat.hollow import BLANK, TRACE, blank, is_blank_object
-from streampack.objectives.chat.messages import Message, strings_in
+from streampack.objectives.chat.hollow import BLANK, TRACE, blank, is_number_blank, is_sealed
+from streampack.objectives.chat.messages import Message
 from streampack.objectives.chat.template import Environment, Refused, Template, to_json
 
 _KIND_TESTS = (
@@ -30,7 +30,6 @@ _COLLECTION_FILTERS = (
     *("length", "count", "first", "last", "list", "reverse", "items", "join"),
     *("map", "select", "reject", "selectattr", "rejectattr"),
 )
-_ESCAPING_FILTERS = ("safe", "e", "escape", "forceescape")  # any text that is added to their result is escaped
 _TRIMMING = ("strip", "lstrip", "rstrip", "trim")
 _SEEKING = ("startswith", "endswith", "split", "rsplit", "replace", "find", "count")
 _DICT_METHODS = ("get", "items", "keys", "values")
@@ -61,14 +60,20 @@ def _holds_blank(value: Any) -> bool:
         return TRACE.search(value) is not None
     if isinstance(value, dict):
         return any(map(_holds_blank, value.items()))
-    if isinstance(value, Iterator | type({}.items()) | type({}.values())):
+    if isinstance(value, Iterator):  # which looking would use up
         return True
-    return isinstance(value, list | tuple) and any(map(_holds_blank, value))
+    if isinstance(value, list | tuple | KeysView | ValuesView | ItemsView):
+        return any(map(_holds_blank, value))
+    return is_number_blank(value)
 
 
-def _is_sealed(value: Any) -> bool:
-    """Whether even its length or its keys are a blank's."""
-    return _holds_blank(value) if isinstance(value, str) else is_blank_object(value)
+def _is_closed(value: Any) -> bool:
+    """Whether even its length and its parts are unknown."""
+    return _holds_blank(value) if isinstance(value, str | int) else is_sealed(value)
+
+
+def _has_blank_keys(value: Any) -> bool:
+    return isinstance(value, dict) and _holds_blank(list(value))
 
 
 def _require(is_harmless: object) -> None:
@@ -110,7 +115,8 @@ def _through(name: str, value: Any, *more: nodes.Expr) -> nodes.Filter:
 
 
 class _WatchedEnvironment(Environment):
-    intercepted_binops = frozenset("%*")
+    intercepted_binops = frozenset(("+", "-", "*", "/", "//", "**", "%"))
+    intercepted_unops = frozenset("+-")
     findings = Findings(0)
 
     def __init__(self) -> None:
@@ -125,7 +131,10 @@ class _WatchedEnvironment(Environment):
         return tree
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        self._check_look_up(obj, attribute)
+        if isinstance(obj, dict) and attribute in _DICT_METHODS:
+            _opened(obj)
+        else:
+            self._check_look_up(obj, attribute)
         return super().getattr(obj, attribute)
 
     def getitem(self, obj: Any, argument: Any) -> Any:
@@ -133,12 +142,22 @@ class _WatchedEnvironment(Environment):
         return super().getitem(obj, argument)
 
     def _check_look_up(self, obj: Any, key: Any) -> None:
-        _known(key)
-        if _is_sealed(obj):
-            _require(isinstance(obj, str) and isinstance(key, str) and not key.startswith("format"))
+        if _is_closed(obj):
+            _require(isinstance(obj, str) and isinstance(_known(key), str) and not key.startswith("format"))
+        elif _has_blank_keys(obj):
+            _require(isinstance(key, str) and key in obj)
+        else:
+            _known(key)
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        return super().call_binop(context, operator, _known(left), _known(right))
+        # Not for a text that is marked as safe, which escapes whatever is added to it.
+        is_joining = operator == "+" and type(left) is type(right) and type(left) in (str, list)
+        if not is_joining or is_sealed(left) or is_sealed(right):
+            _known([left, right])
+        return super().call_binop(context, operator, left, right)
+
+    def call_unop(self, context: Any, operator: str, value: Any) -> Any:
+        return super().call_unop(context, operator, _known(value))
 
     def call(self, context: Any, function: Any, /, *args: Any, **options: Any) -> Any:
         owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
@@ -147,7 +166,8 @@ class _WatchedEnvironment(Environment):
             _require(not given)
             self._check_text(name, owner, args)
         elif isinstance(owner, dict) and name in _DICT_METHODS:
-            _known(args[:1])
+            if args:
+                self._check_look_up(owner, args[0])
         elif function is Namespace:
             _known(args)
         elif not isinstance(function, Macro):
@@ -155,6 +175,7 @@ class _WatchedEnvironment(Environment):
         return super().call(context, function, *args, **options)
 
     def _check_text(self, action: str, text: str, args: tuple[Any, ...]) -> None:
+        _require(type(text) is str)
         if action in _TRIMMING:
             _require(not args or args[0] is None or args[0].isspace())
             self.findings.trims = True
@@ -167,20 +188,21 @@ class _WatchedEnvironment(Environment):
         self.findings.sought.add(sought)
 
     def _check_filter(self, name: str, value: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        _require(name not in _ESCAPING_FILTERS)
         if name in ("default", "d") or not _holds_blank([value, args, options]):
             return
         _known([args, options])
+        if name in ("string", "safe") and isinstance(value, str | int):
+            return
         if not isinstance(value, str):
-            _require(name in _COLLECTION_FILTERS and not is_blank_object(value))
-        elif name != "string":
+            _require(name in _COLLECTION_FILTERS and not _is_closed(value))
+        else:
             _require(name in ("trim", "replace") and not options)
             self._check_text(name, value, args)
 
     def _check_test(self, name: str, value: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
         if name in (*_EQUALITY, "in") and args:
             self._compared(value, name, args[0])
-        elif name not in _KIND_TESTS:
+        elif name not in _KIND_TESTS or (name in ("integer", "float") and is_number_blank(value)):
             _known([value, args, options])
 
     def _compared(self, left: Any, operator: str, right: Any) -> Any:
@@ -192,8 +214,7 @@ class _WatchedEnvironment(Environment):
         elif operator in ("in", "notin") and isinstance(right, str) and _holds_blank(right):
             self._note_sought(left, right)
         elif operator in ("in", "notin") and isinstance(right, dict):
-            _known(left)
-            _opened(right)
+            self._check_look_up(right, left)
         else:
             _known([left, right])
         return left
@@ -203,9 +224,17 @@ class _WatchedEnvironment(Environment):
         text = to_json(value, *args, **options)
         if not _holds_blank(value):
             return text
-        _require(all(BLANK.fullmatch(own) or not _holds_blank(own) for own in strings_in(value)))
+        _require(all(BLANK.fullmatch(own) or not _holds_blank(own) for own in _texts_in(value)))
         self.findings.as_json.append(AsJson(value, lambda real: to_json(real, *args, **options)))
         return blank(self.findings.num_blanks + len(self.findings.as_json) - 1)
+
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list | tuple) and not is_sealed(value):
+        for inner in value.items() if isinstance(value, dict) else value:
+            yield from _texts_in(inner)
 
 
 def _known(value: Any) -> Any:
@@ -214,7 +243,7 @@ def _known(value: Any) -> Any:
 
 
 def _opened(value: Any) -> Any:
-    _require(not _is_sealed(value))
+    _require(not _is_closed(value))
     return value
 
 
