@@ -9,6 +9,7 @@ import json
 import shutil
 import sys
 import tempfile
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -174,14 +175,14 @@ def test_the_sharder_knows_a_released_corpus_as_its_own(tmp_path, capsys):
     assert "already complete" in capsys.readouterr().out
 
 
-def moments(stored, scratch, name):
+def moments(make):
     """The start, within a step, two ranks' own states, the last steps, and a later epoch."""
-    data = make(stored, scratch, name)
+    data = make()
     states = {"start": data.state_dict()}
     batches = list(data)
     states["within a step"] = data.state_dict(batches[2])
     states["late"] = data.state_dict(batches[-3])
-    ranks = [make(stored, scratch, name, rank=rank, world_size=2) for rank in range(2)]
+    ranks = [make(rank=rank, world_size=2) for rank in range(2)]
     middle = batches[len(batches) // 2].step
     states["two ranks"] = [rank.state_dict([b for b in rank if b.step < middle][-1]) for rank in ranks]
     data.set_epoch(2)
@@ -191,6 +192,11 @@ def moments(stored, scratch, name):
         data.load_state_dict(state)
         found[moment] = {"state": state, "digest": next_digest(data)}
     return found
+
+
+def write_moments(stored, makers):
+    lines = [f"{json.dumps(name)}: {json.dumps(moments(make))}" for name, make in makers.items()]
+    (stored / "released.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def write_files(folder):
@@ -243,7 +249,4 @@ if __name__ == "__main__":
     write_files(stored / "files")
     with tempfile.TemporaryDirectory() as folder:
         scratch = write_scratch(Path(folder))
-        lines = [
-            f"{json.dumps(name)}: {json.dumps(moments(stored, scratch, name))}" for name in streams(stored, scratch)
-        ]
-    (stored / "released.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+        write_moments(stored, {name: partial(make, stored, scratch, name) for name in streams(stored, scratch)})
