@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from functools import lru_cache
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from streampack.objectives.chat.messages import REASONING_FIELDS, Message
 
@@ -24,6 +24,12 @@ _MOST_BLANKS = 1000
 @lru_cache(_MOST_BLANKS)
 def blank(number: int) -> str:
     return f"\ue000blank{number}x\ue001"
+
+
+@lru_cache(256)
+def _are_words(*names: str) -> bool:
+    """So that they spell no blank."""
+    return "".join(names).replace("_", "").isalpha()
 
 
 def is_number_blank(value: Any) -> bool:
@@ -62,23 +68,27 @@ class Irregular(Exception):
     """It has something that no blank can stand for."""
 
 
+class Opens(NamedTuple):
+    """Which objects keep their fields, for a template that looks inside. Then fewer conversations are alike."""
+
+    tools: bool = False
+    arguments: bool = False
+
+
 class Hollower:
-    """`values` has what each blank stands for. What is empty, zero, true or false stays, as templates look for those.
+    """`values` has what each blank stands for. What is empty, zero or boolean stays: templates look for those."""
 
-    If it `opens` them, a tool and a call's arguments keep their fields. Then fewer conversations are alike.
-    """
-
-    def __init__(self, opens: bool) -> None:
+    def __init__(self, opens: Opens) -> None:
         self._opens = opens
         self.values: list[Any] = []
 
     def messages(self, messages: list[Message]) -> list[Message]:
-        hollow = []
+        hollow, values = [], self.values
         for message in messages:
             content = message.get("content")
-            if len(message) == 2 and type(content) is str and content.strip():  # the quick way
-                hollow.append({"role": message["role"], "content": blank(len(self.values))})
-                self.values.append(content)
+            if len(message) == 2 and type(content) is str and content and not content.isspace():  # the quick way
+                hollow.append({"role": message["role"], "content": blank(len(values))})
+                values.append(content)
             else:
                 hollow.append(self._fields(message))
         return hollow
@@ -114,14 +124,14 @@ class Hollower:
 
     def _fields(self, fields: dict[str, Any]) -> dict[str, Any]:
         """Of a message, a call or a function."""
-        if not "".join(fields).replace("_", "").isalpha():  # they might spell a blank
+        if not _are_words(*fields):
             raise Irregular
         hollow = {}
         reasonings: dict[str, str] = {}  # it stands under several names
         for name, value in fields.items():
             kind = type(value)
             if name in _NAMING_FIELDS:
-                if not value.replace("_", "").isalpha():
+                if not _are_words(value):
                     raise Irregular
                 hollow[name] = value
             elif name in REASONING_FIELDS and kind is str:
@@ -137,7 +147,7 @@ class Hollower:
             return list(map(self._fields, value))
         if name == "function":
             return self._fields(value)
-        if name == "arguments" and type(value) is dict and self._opens:
+        if name == "arguments" and type(value) is dict and self._opens.arguments:
             if not all(key.strip() for key in value):
                 raise Irregular
             return {self._blank_for(key): self._any(inner) for key, inner in value.items()}
@@ -148,7 +158,7 @@ class Hollower:
     def _tool(self, tool: Any) -> dict[str, Any]:
         if type(tool) is not dict or tool.keys() != {"type", "function"} or tool["type"] != "function":
             raise Irregular
-        if self._opens:
+        if self._opens.tools:
             return self._fields(tool)
         whole = self._blank_for(tool["function"])
         return {**tool, "function": {_SEAL: whole, "name": whole}}

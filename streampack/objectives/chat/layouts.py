@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 from functools import lru_cache
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 from streampack.core import records
 from streampack.core.records import BadRecord, Record, is_whole
 from streampack.objectives.chat.messages import (
+    MEDIA_FIELDS,
     Message,
     parsed,
     plain,
@@ -23,28 +25,46 @@ _NONE = frozenset[int]()
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _PREFERENCE_FIELDS = ("chosen", "rejected")
 _VERDICT_FIELDS = ("label", "kto_tag")
-_PREFERENCES = frozenset((*_PREFERENCE_FIELDS, *_VERDICT_FIELDS))
 # All that may add to a conversation, or tell that a record is none.
 OTHER_FIELDS = (
     *("instruction", "input", "output", "history", "tools", "functions", "documents", "chat_template_kwargs"),
-    *("image", "images", "video", "videos", "audio", "audios"),
+    *MEDIA_FIELDS,
     *_SYSTEM_FIELDS,
     *_PREFERENCE_FIELDS,
     *_VERDICT_FIELDS,
 )
 _MEANINGFUL = frozenset(OTHER_FIELDS)
+_speaker = methodcaller("get", "from")  # as ShareGPT calls the role
 
 
-class Names(NamedTuple):
+class Names:
     """The fields that the settings name."""
 
-    text: str
-    prompt: str
-    completion: str
+    def __init__(self, text: str, prompt: str, completion: str) -> None:
+        self.text = text
+        self.prompt = prompt
+        self.completion = completion
+        self.conversation = ("messages", "conversations") if text == "text" else (text,)
+        self.among = lru_cache(256)(self._among)
 
-    @property
-    def conversation(self) -> tuple[str, ...]:
-        return ("messages", "conversations") if self.text == "text" else (self.text,)
+    def _among(self, fields: tuple[Any, ...]) -> "_Present":
+        named = _MEANINGFUL | {name.lower().partition(".")[0] for name in (*self.conversation, self.completion)}
+        telling = tuple(name for name in fields if str(name).lower().partition(".")[0] in named)
+        meaningful = {str(name).lower(): name for name in fields if str(name).lower() in _MEANINGFUL}
+        may_refuse = not meaningful.keys().isdisjoint((*MEDIA_FIELDS, *_PREFERENCE_FIELDS, *_VERDICT_FIELDS))
+        others = [name for name in telling if name not in meaningful.values()]
+        is_alone = len(others) == 1 and others[0] in self.conversation and self.completion.lower() not in _MEANINGFUL
+        only = others[0] if is_alone else None
+        return _Present(telling, meaningful, may_refuse, only)
+
+
+class _Present(NamedTuple):
+    """What a record's names for its fields say. Most records of a file have the same."""
+
+    telling: tuple[Any, ...]  # those that may be part of a conversation
+    meaningful: dict[str, Any]  # those among OTHER_FIELDS, by their lower case
+    may_refuse: bool
+    conversation: str | None  # if only this one can hold the messages
 
 
 @dataclass(slots=True)
@@ -58,21 +78,8 @@ class Conversation:
     contents: list[str] = field(default_factory=list)
 
 
-@lru_cache(256)
-def _meaningful_fields(fields: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(name for name in fields if str(name).lower() in _MEANINGFUL)
-
-
-@lru_cache(256)
-def _telling_fields(fields: tuple[Any, ...], names: Names) -> tuple[Any, ...]:
-    """Those of a record's fields that may be part of a conversation, as they are spelt there."""
-    named = {name.lower().partition(".")[0] for name in (*names.conversation, names.completion)}
-    return tuple(name for name in fields if str(name).lower().partition(".")[0] in _MEANINGFUL | named)
-
-
-def _usual_conversation(record: Record, names: Names) -> Conversation | None:
+def _usual_conversation(record: Record, names: Names, telling: tuple[Any, ...]) -> Conversation | None:
     """The quick way, for a list of roles and texts, or a prompt and a completion, with nothing beside it."""
-    telling = _telling_fields(tuple(record), names)
     if len(telling) > 1:
         telling = tuple([name for name in telling if record[name] is not None])
     if len(telling) != 1:
@@ -100,36 +107,48 @@ def _usual_conversation(record: Record, names: Names) -> Conversation | None:
 
 
 def conversation_in(record: Record, names: Names) -> Conversation:
-    if usual := _usual_conversation(record, names):
+    present = names.among(tuple(record))
+    if usual := _usual_conversation(record, names, present.telling):
         return usual
-    fields = {str(name).lower(): plain(record[name]) for name in _meaningful_fields(tuple(record))}
-    refuse_media(fields)
-    if not _PREFERENCES.isdisjoint(fields):
+    fields = {name: plain(record[spelt]) for name, spelt in present.meaningful.items()}
+    if present.may_refuse:
+        refuse_media(fields)
         _refuse_preferences(fields, names)
-    items, num_prompts = _items(record, fields, names)
+    items, num_prompts = record[present.conversation] if present.conversation else None, 0
+    if type(items) is not list:
+        items, num_prompts = _items(record, fields, names)
     messages: list[Any] = list(map(usual_message, items))
-    others = {at: parsed(plain(items[at]), "a message") for at, message in enumerate(messages) if message is None}
-    keeps_nulls = not any(map(_is_filled_with_nulls, others.values()))
-    unlearnt = []
-    for at, item in others.items():
-        messages[at], mark = to_message(item, keeps_nulls)
-        if mark and (role := messages[at]["role"]) != "assistant":
-            raise BadRecord(f"a `{role}` turn is marked to be learnt, and only the assistant's can be")
-        if mark is False:
-            unlearnt.append(at)
+    keeps_nulls = True
+    unlearnt: list[int] = []
+    if None in messages:
+        items = [item if messages[at] else parsed(plain(item), "a message") for at, item in enumerate(items)]
+        keeps_nulls = not any(map(_is_filled_with_nulls, items))
+        unlearnt = _convert_others(items, messages, keeps_nulls)
     if system := _system_message(fields, messages):
         messages.insert(0, system)
         unlearnt = [number + 1 for number in unlearnt]
         num_prompts += 1
     variables = {}
     if fields:
-        is_sharegpt = any(others.get(at, item).get("from") for at, item in enumerate(items))
-        variables = _variables(fields, keeps_nulls, is_sharegpt)
+        variables = _variables(fields, keeps_nulls, is_sharegpt=any(map(_speaker, items)))
     conversation = Conversation(messages, frozenset(unlearnt), num_prompts, variables)
     if not variables and all(len(one) == 2 and type(one.get("content")) is str for one in messages):
         conversation.roles = tuple([message["role"] for message in messages])
         conversation.contents = [message["content"] for message in messages]
     return conversation
+
+
+def _convert_others(items: list[Any], messages: list[Any], keeps_nulls: bool) -> list[int]:
+    """Fill in the messages that are None. Gives the numbers of those that are marked not to be learnt."""
+    unlearnt = []
+    for at, item in enumerate(items):
+        if messages[at] is None:
+            messages[at], mark = to_message(item, keeps_nulls)
+            if mark and (role := messages[at]["role"]) != "assistant":
+                raise BadRecord(f"a `{role}` turn is marked to be learnt, and only the assistant's can be")
+            if mark is False:
+                unlearnt.append(at)
+    return unlearnt
 
 
 def plain_texts_in(record: Record, names: Names) -> tuple[str, str] | None:
@@ -224,7 +243,9 @@ def _system_message(fields: dict[str, Any], messages: list[Message]) -> Message 
 
 
 def _variables(fields: dict[str, Any], keeps_nulls: bool, is_sharegpt: bool) -> dict[str, Any]:
-    variables = without_nulls(parsed(fields.get("chat_template_kwargs"), "`chat_template_kwargs`")) or {}
+    variables: Any = {}
+    if "chat_template_kwargs" in fields:
+        variables = without_nulls(parsed(fields["chat_template_kwargs"], "`chat_template_kwargs`")) or {}
     if not isinstance(variables, dict):
         raise BadRecord("its `chat_template_kwargs` is not an object")
     tools = []

@@ -22,7 +22,7 @@ _ROLES = {
 _SPOKEN_ROLES = {**_ROLES, **{role: role for role in ("system", "user", "assistant", "tool")}}
 _PLAIN_WORD = re.compile(r"[\w -]{1,40}")
 _LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
-_MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
+MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 
 
 def plain(value: Any) -> Any:
@@ -68,21 +68,25 @@ def strings_in(value: Any) -> Iterator[str]:
 
 
 def refuse_media(fields: Mapping[str, Any]) -> None:
-    for name in filter(fields.__contains__, _MEDIA_FIELDS):
+    for name in filter(fields.__contains__, MEDIA_FIELDS):
         if plain(fields[name]) not in (None, [], ""):
             raise BadRecord(f"it has `{name}`, and streampack trains on text alone, not on images, video or audio")
 
 
 def usual_message(item: Any) -> Message | None:
-    """The quick way, if it is only a known role and a text."""
+    """The quick way, if it is only a known role and a text, or ShareGPT's call."""
     if type(item) is not dict or len(item) != 2:
         return None
     if "from" in item:
         role, content = item["from"], item.get("value")
     else:
         role, content = item.get("role"), item.get("content")
-    if type(role) is str and role in _SPOKEN_ROLES and type(content) is str and is_whole(content):
+    if type(role) is not str or type(content) is not str:
+        return None
+    if role in _SPOKEN_ROLES and is_whole(content):
         return {"role": _SPOKEN_ROLES[role], "content": content}
+    if role == "function_call" and content.startswith('{"') and "null" not in content:
+        return {"role": "assistant", "tool_calls": [_call(parsed(content, "a `function_call`"))]}
     return None
 
 
@@ -180,7 +184,7 @@ def _is_part(part: dict[str, Any]) -> bool:
     kind = part.get("type") or "text"
     if kind in ("text", "input_text", "output_text"):
         return isinstance(part.get("text"), str)
-    return isinstance(kind, str) and kind.removeprefix("input_").startswith(("thinking", "file", *_MEDIA_FIELDS))
+    return isinstance(kind, str) and kind.removeprefix("input_").startswith(("thinking", "file", *MEDIA_FIELDS))
 
 
 def has_parts(message: Message) -> bool:

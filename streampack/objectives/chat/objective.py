@@ -20,6 +20,8 @@ from streampack.objectives.chat.writer import Learnt
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
 
+_names = lru_cache(8)(Names)
+
 
 class Chat(Causal, tag="chat", frozen=True):
     """The loss is on what the assistant says."""
@@ -81,7 +83,7 @@ class Chat(Causal, tag="chat", frozen=True):
         return _compiled(source, tokenizer, variables, self.train_on) if source else None
 
     def fields(self, text_field: str) -> tuple[str, ...]:
-        names = Names(text_field, self.prompt_field, self.completion_field)
+        names = _names(text_field, self.prompt_field, self.completion_field)
         return tuple(dict.fromkeys((*names.conversation, names.prompt, names.completion, *OTHER_FIELDS)))
 
     def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> Any:
@@ -100,7 +102,7 @@ class Chat(Causal, tag="chat", frozen=True):
         return documents if is_done else PartlyDone(documents)
 
     def _documenter(self, text_field: str, tokenizer: Tokenizer) -> Callable[[Record], Any]:
-        names = Names(text_field, self.prompt_field, self.completion_field)
+        names = _names(text_field, self.prompt_field, self.completion_field)
         usual, for_tools = self._scribe(tokenizer), self._scribe(tokenizer, has_tools=True)
 
         def document(record: Record) -> Any:

@@ -9,7 +9,7 @@ from streampack.core.records import BadRecord
 from streampack.objectives.chat import runs
 from streampack.objectives.chat.document import Written, to_document
 from streampack.objectives.chat.habits import PROBING_TOOLS, probing_call
-from streampack.objectives.chat.hollow import Hollower, Irregular, blank
+from streampack.objectives.chat.hollow import Hollower, Irregular, Opens, blank
 from streampack.objectives.chat.layouts import Conversation
 from streampack.objectives.chat.masking import Masked
 from streampack.objectives.chat.messages import Message
@@ -24,6 +24,9 @@ TrainOn = Literal["assistant", "last", "all"]
 _KEPT_SKELETONS = 4096
 _MOST_PLAIN_MESSAGES = 64
 _MOST_OTHER_MESSAGES = 24  # longer ones are seldom alike, and a skeleton costs more than one conversation does
+_QUESTION, _ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}
+_WITH_TOOLS = Conversation([_QUESTION, _ANSWER], variables={"tools": PROBING_TOOLS})
+_WITH_A_CALL = Conversation([_QUESTION, probing_call({"key": "value"})])
 
 
 class _Skeletons(NamedTuple):
@@ -40,18 +43,14 @@ class Scribe:
         self._plain = lru_cache(_KEPT_SKELETONS)(self._plain_skeletons)
         self._other = lru_cache(_KEPT_SKELETONS)(self._other_skeleton)
         self._seeker = lru_cache(64)(lambda sought: Seeker([*self.writer.tokens, *sought]))
-        self._opens = False
-        self._opens = not self._can_leave_sealed()
+        self._opens = Opens(tools=not self._takes_sealed(_WITH_TOOLS), arguments=not self._takes_sealed(_WITH_A_CALL))
 
-    def _can_leave_sealed(self) -> bool:
-        """Whether the template writes tools and arguments as JSON, without looking inside."""
-        messages = [{"role": "user", "content": "Why?"}, probing_call({"key": "value"})]
-        variables = {"tools": PROBING_TOOLS} if self.writer.habits.writes_tools else {}
-        return self._if_regular(Conversation(messages, variables=variables)) is not None
+    def _takes_sealed(self, probe: Conversation) -> bool:
+        return self._if_regular(probe, Opens()) is not None
 
     def document(self, conversation: Conversation) -> Written | None:
         """None if it has nothing to learn."""
-        found = self._if_plain(conversation) if conversation.roles else self._if_regular(conversation)
+        found = self._if_plain(conversation) if conversation.roles else self._if_regular(conversation, self._opens)
         if found is not None:
             return found
         learnt = self._learnt(conversation.messages, conversation.unlearnt, conversation.num_prompts)
@@ -98,10 +97,10 @@ class Scribe:
             return _Skeletons()
         return _Skeletons(self._watched(hollow, masked, {}, len(roles)), RenderedSkeleton(hollow, text))
 
-    def _if_regular(self, conversation: Conversation) -> Written | None:
+    def _if_regular(self, conversation: Conversation, opens: Opens) -> Written | None:
         if len(conversation.messages) > _MOST_OTHER_MESSAGES:
             return None
-        hollower = Hollower(self._opens)
+        hollower = Hollower(opens)
         try:
             messages = hollower.messages(self.writer.in_its_form(conversation.messages))
             hollow = msgspec.json.encode([messages, hollower.variables(conversation.variables)])

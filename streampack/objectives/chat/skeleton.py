@@ -116,8 +116,12 @@ class WatchedSkeleton(Skeleton):
         values = values.copy()
         for fill, write in self._as_json:
             values.append(write(fill(values)))
-        # An object or a list is written only as JSON, so any text will do for it.
-        return ["{}" if type(value) in (dict, list) else str(value) for value in values]
+        return [value if type(value) is str else _as_text(value) for value in values]
+
+
+def _as_text(value: Any) -> str:
+    """An object or a list is written only as JSON, so any text will do for it."""
+    return "{}" if isinstance(value, (dict, list)) else str(value)
 
 
 def with_json_blanks(hollow: list[Run], text: str, findings: Findings) -> list[Run] | None:
