@@ -14,6 +14,7 @@ from streampack.core.records import as_utf8
 from streampack.corpus import Documents, Units, find_inputs
 from streampack.storage import Reader
 from streampack.tokenize import load_tokenizer
+from streampack.tokenize.engines import join
 
 
 def read_texts(corpus):
@@ -27,11 +28,12 @@ def read_texts(corpus):
 def engine(source, tokenizer, **_):
     """The engine alone, on texts that are in memory, 2 MB a call."""
     texts, loaded = read_texts(source), load_tokenizer(tokenizer)
-    bare = loaded.accelerator.new_engine() if loaded.accelerator else loaded
+    bare = loaded.accelerator and loaded.accelerator.new_engine()
     size, tokens, began = max(1, len(texts) * 2**21 // sum(map(len, texts))), 0, time.perf_counter()
     for first in range(0, len(texts), size):
-        found = bare.encode(texts[first : first + size])
-        tokens += int((found[0] if isinstance(found, tuple) else found).offsets[-1])
+        some = texts[first : first + size]
+        found = bare.encode(some, join(some))[0] if bare else loaded.encode(some)
+        tokens += int(found.offsets[-1])
     return {"tokens": tokens, "seconds": time.perf_counter() - began, "engine": loaded.engine}
 
 

@@ -89,6 +89,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         self.own_cells = self.cells.of_share(self.topology.rank, self.topology.world_size)
+        self._slots: dict[int, np.ndarray] = {}  # around this rank's, by global batch size
 
     def num_batches(self, from_beginning: bool = False) -> int:
         """On this rank."""
@@ -123,7 +124,9 @@ class Schedule:
         rank, world_size = self.topology.rank, self.topology.world_size
         shape = self.timeline.shape(step)
         size = shape.global_batch_size
-        slots = self.cells.slots_around(rank, world_size, size)
+        if size not in self._slots:
+            self._slots[size] = self.cells.slots_around(rank, world_size, size)
+        slots = self._slots[size]
         num_steps = min(most_steps, max(1, self._plan_tokens(shape) // (len(slots) * shape.seq_len)))
         steps = np.arange(step, min(step + num_steps, self.timeline.next_change(step, self.end_step)))
 

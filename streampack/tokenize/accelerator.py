@@ -74,7 +74,7 @@ class Accelerator:
         except (ValueError, RuntimeError) as error:
             log.debug("%s refuses this tokenizer: %s", kind.library, error)
             return None
-        tokens, refused = engine.encode(list(PROBES))
+        tokens, refused = engine.encode(list(PROBES), engines.join(list(PROBES)))
         for index, ids in enumerate(tokens.split()):
             if index not in refused and ids.tolist() != expected[index]:
                 return None
@@ -111,11 +111,12 @@ class Accelerator:
 
     def _run(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
         """The ids, and the indices of the texts whose ids are not to be trusted."""
-        disputed = self._disputed.find(texts)
+        joined = engines.join(texts)
+        disputed = self._disputed.find(texts, joined)
         instance = self._take()
         try:
-            tokens, refused = instance.engine.encode(texts)
-            if instance.is_overgrown(4 * int(tokens.lengths.sum())):
+            tokens, refused = instance.engine.encode(texts, joined)
+            if instance.is_overgrown(len(joined)):
                 instance = _Instance(self.new_engine())
         finally:
             self._idle.put(instance)

@@ -19,6 +19,7 @@ from streampack.tokenize.engines import (
     Reference,
     added_token,
     first_spare_id,
+    join,
     ordinary_added_tokens,
     steps_of,
 )
@@ -73,18 +74,17 @@ class Gigatoken(FastEngine):
 
         self._tokenizer = gigatoken.Tokenizer.from_json(spec_json)
         self._frees_gil = usable_cores() > 1
-        self._joint = int(self._encode([b""])[0])
+        self._joint = int(self._encode(JOINT)[0])
 
-    def _encode(self, texts: list[bytes]) -> np.ndarray:
+    def _encode(self, joined: bytes) -> np.ndarray:
         """One call frees the GIL and gives a plain array. It copies the ids twice, for no gain on one core."""
-        joined = JOINT.join([*texts, b""])
         if not self._frees_gil:
             return self._tokenizer.encode(joined)
         rows, _ = self._tokenizer.encode_batch_padded([joined], 0, parallel=False)
         return rows[0]
 
-    def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
-        ids = self._encode(texts)
+    def encode(self, texts: list[bytes], joined: bytes) -> tuple[Tokens, list[int]]:
+        ids = self._encode(joined)
         marks = (ids >= self._joint).nonzero()[0]  # joints and stand-ins
         if len(marks) == len(texts):
             return SpacedTokens(ids, marks), []
@@ -92,7 +92,8 @@ class Gigatoken(FastEngine):
         joints, stand_ins = marks[is_joint], marks[~is_joint]
         if len(joints) == len(texts):
             return SpacedTokens(ids, joints), np.unique(joints.searchsorted(stand_ins)).tolist()
-        tokens, refused = self.encode([b"" if JOINT in text else text for text in texts])
+        others = [b"" if JOINT in text else text for text in texts]
+        tokens, refused = self.encode(others, join(others))
         return tokens, refused + [index for index, text in enumerate(texts) if JOINT in text]
 
 

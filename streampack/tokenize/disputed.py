@@ -4,15 +4,13 @@ The text around one goes to `tokenizers`. The sweep in tests/test_tokenizer_pari
 that are missing, so run it whenever an engine's pin moves.
 """
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from streampack.core.tokens import lengths_of, offsets_of
 from streampack.tokenize import rules
+from streampack.tokenize.engines import JOINT
 
-_MANY_TEXTS = 500
-_PUNCTUATION_LEAD = 0xE2  # the first byte of dashes and curly quotes, which most texts have
+_BYTES_PER_VISIT = 1000  # of which a pass with arrays takes as long as one visit
 
 # Letters and numbers that gigatoken knows and tokenizers does not.
 NEW_LETTERS = """
@@ -67,28 +65,19 @@ class CodePoints:
         for span in listing.split():
             first, _, last = span.partition("-")
             self._is_listed[int(first, 16) : int(last or first, 16) + 1] = True
-        starts = {chr(point).encode()[:2] for point in np.flatnonzero(self._is_listed)}
-        self._lead_bytes = sorted({start[0] for start in starts}, key=lambda lead: lead != _PUNCTUATION_LEAD)
-        self._may_start = np.zeros((256, 256), bool)  # by a character's first two bytes
-        for start in starts:
+        self._starts = {chr(point).encode()[:2] for point in np.flatnonzero(self._is_listed)}
+        self._leads = sorted({start[0] for start in self._starts})
+        self._may_start = np.zeros((256, 256), bool)
+        for start in self._starts:
             self._may_start[start[0], start[1]] = True
 
-    def find(self, texts: list[bytes]) -> list[int]:
-        """The indices of the texts that hold one."""
-        if not self._lead_bytes:
+    def find(self, texts: list[bytes], joined: bytes) -> list[int]:
+        """The indices of the texts that hold one. `joined` is them all, with a joint after each."""
+        if not self._may_be_in(joined):
             return []
-        # Long texts are ruled out one by one, at memchr's speed. Short ones are quicker looked at together.
-        suspects: Sequence[int] = range(len(texts))
-        if len(texts) < _MANY_TEXTS:
-            suspects = [i for i, text in enumerate(texts) if any(map(text.__contains__, self._lead_bytes))]
-            texts = [texts[i] for i in suspects]
-        if not suspects:
-            return []
-        data = np.frombuffer(b"".join([*texts, bytes(3)]), np.uint8)
-        at = (data >= min(self._lead_bytes)).nonzero()[0]
+        data = np.frombuffer(joined, np.uint8)
+        at = (data >= self._leads[0]).nonzero()[0]
         at = at[self._may_start[data[at], data[at + 1]]]
-        if not len(at):
-            return []
         lead = data[at].astype(np.int32)
         points = (lead & np.where(lead < 0xE0, 0x1F, 0x0F)) << 6 | data[at + 1] & 0x3F
         points = np.where(lead >= 0xE0, points << 6 | data[at + 2] & 0x3F, points)
@@ -96,5 +85,17 @@ class CodePoints:
         hits = at[self._is_listed[points]]
         if not len(hits):
             return []
-        offsets = offsets_of(lengths_of(texts))
-        return [suspects[i] for i in np.unique(np.searchsorted(offsets, hits, "right") - 1)]
+        offsets = offsets_of(lengths_of(texts) + len(JOINT))
+        return list((np.unique(offsets.searchsorted(hits, "right")) - 1).tolist())
+
+    def _may_be_in(self, data: bytes) -> bool:
+        """In most text their first bytes are rare, and are quickest visited one by one."""
+        visits_left = len(data) // _BYTES_PER_VISIT
+        for lead in self._leads:
+            at = data.find(lead)
+            while at >= 0:
+                if not visits_left or data[at : at + 2] in self._starts:
+                    return True
+                visits_left -= 1
+                at = data.find(lead, at + 2)
+        return False

@@ -80,8 +80,12 @@ class FastEngine(ABC):
     def __init__(self, recipe: Any) -> None: ...
 
     @abstractmethod
-    def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
-        """The ids, and the indices of any texts that it could not do."""
+    def encode(self, texts: list[bytes], joined: bytes) -> tuple[Tokens, list[int]]:
+        """The ids, and the indices of any texts that it could not do. It may use them as they are, or `joined`."""
+
+
+def join(texts: list[bytes]) -> bytes:
+    return JOINT.join([*texts, b""])
 
 
 def ordinary_added_tokens(spec: dict[str, Any]) -> list[dict[str, Any]]:

@@ -51,7 +51,7 @@ class FallbackBpe(FastEngine):
         spec_json, self._first_stand_in = recipe
         self._backend = gigatoken.Tokenizer.from_json(spec_json).backend
 
-    def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
+    def encode(self, texts: list[bytes], joined: bytes) -> tuple[Tokens, list[int]]:
         # The calls that take many texts forget their words each time, and run at half the speed.
         tokens = Tokens.join(list(map(self._backend.encode, texts)))
         stand_ins = (tokens.ids >= self._first_stand_in).nonzero()[0]

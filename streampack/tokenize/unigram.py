@@ -53,7 +53,7 @@ class WordCache(FastEngine):
         self._known: dict[bytes, bytes] = {}
         self._known_bytes = 0
 
-    def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
+    def encode(self, texts: list[bytes], joined: bytes) -> tuple[Tokens, list[int]]:
         refused = [index for index, text in enumerate(texts) if JOINT in text]
         # After a line end, as at the start of a text, marks stand alone. So a first word is given one.
         spaced = [(b"\n" + text).replace(b"\n", b" \n") for text in texts]

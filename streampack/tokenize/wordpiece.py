@@ -30,5 +30,5 @@ class Nanotoken(FastEngine):
 
         self._backend = nanotoken.WordPieceTokenizer.from_json(spec_json)
 
-    def encode(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
+    def encode(self, texts: list[bytes], joined: bytes) -> tuple[Tokens, list[int]]:
         return Tokens(*self._backend.encode_batch(texts, add_special_tokens=False, parallel=False)), []
