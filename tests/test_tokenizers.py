@@ -103,7 +103,7 @@ def test_without_a_fast_engine_the_ids_are_the_same_and_the_log_says_how_to_get_
 
 def test_an_engine_that_fails_the_probe_is_not_used(monkeypatch):
     encode = bpe.Gigatoken.encode
-    monkeypatch.setattr(bpe.Gigatoken, "encode", lambda self, texts: encode(self, [t.lower() for t in texts]))
+    monkeypatch.setattr(bpe.Gigatoken, "encode", lambda self, texts, joined: encode(self, [t.lower() for t in texts]))
     assert load_tokenizer(GPT2).engine.startswith("tokenizers")
 
 
@@ -201,11 +201,47 @@ def test_a_disputed_character_costs_only_its_neighbourhood(monkeypatch):
 
 
 def test_a_thread_does_not_wait_for_its_own_engine(monkeypatch):
-    tokenizer, may_load = load_tokenizer(GPT2), threading.Event()
+    tokenizer, may_load = load_tokenizer(BERT), threading.Event()
     new_engine = tokenizer.accelerator.new_engine
     monkeypatch.setattr(tokenizer.accelerator, "new_engine", lambda: may_load.wait(60) and new_engine())
     tokenizer.prepare_for(2)
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(tokenizer.ids, ["Hello world"] * 50, timeout=30))
     may_load.set()
-    assert found == [[15496, 995]] * 50
+    assert found == [[7592, 2088]] * 50
+
+
+def test_threads_share_one_load_of_gigatoken(texts, monkeypatch):
+    monkeypatch.setattr(bpe, "usable_cores", lambda: 2)
+    tokenizer = load_tokenizer(GPT2)
+    some = [text.encode() for text in ["", *texts[:40], "long " * 900, "joint \x1e\x00\x1f", ""]]
+    expected = [ids.tolist() for ids in tokenizer.encode(some).split()]
+    monkeypatch.setattr(tokenizer.accelerator, "new_engine", None)
+    monkeypatch.setattr(bpe, "_MOST_INLINE_BYTES", 1000)
+    tokenizer.prepare_for(3)
+    with ThreadPoolExecutor(3) as pool:
+        for found in pool.map(tokenizer.encode, [some] * 30, timeout=30):
+            assert [ids.tolist() for ids in found.split()] == expected
+
+
+def test_a_process_that_is_forked_while_threads_tokenize_can_tokenize():
+    script = f"""
+import os, signal, threading
+from streampack.tokenize import load_tokenizer
+tokenizer, texts, done = load_tokenizer({GPT2!r}), [b"Hello world " * 100_000] * 3, threading.Event()
+tokenizer.prepare_for(3)
+def work():
+    while not done.is_set():
+        tokenizer.encode(texts)
+threads = [threading.Thread(target=work) for _ in range(2)]
+for thread in threads:
+    thread.start()
+for _ in range(4):
+    tokenizer.encode(texts)
+    if not os.fork():
+        signal.alarm(60)
+        os._exit(len(tokenizer.encode(texts).ids) != 600_003)
+    print(os.wait()[1])
+done.set()
+"""
+    assert python("-c", script).split() == ["0"] * 4

@@ -13,6 +13,7 @@ import json
 import os
 import shlex
 import shutil
+import struct
 import subprocess
 import sys
 import tarfile
@@ -55,6 +56,12 @@ def streampack(*arguments, cores=1):
     began = time.perf_counter()
     output = output_of([sys.executable, "-m", "streampack", *map(str, arguments)], cores)
     return output, time.perf_counter() - began
+
+
+def chat_texts(path):
+    for record in map(json.loads, path.read_bytes().splitlines()):
+        turns = record.get("messages") or record["conversations"]
+        yield "\n".join(turn.get("content") or turn.get("value") or "" for turn in turns).encode()
 
 
 def rate(found):
@@ -106,33 +113,46 @@ class Benchmark:
 
     def main(self):
         """Ours, the engine and the peers take turns, so that the machine's drift falls on all alike."""
-        job = {**MAIN, "source": self.shards, "tokenizer": self.arguments.tokenizer}
-        steps = self.engine(self.shards, job["tokenizer"])["tokens"] // (2048 * 8)
+        for tokenizer in self.arguments.tokenizers:
+            print(f"  {tokenizer}")
+            self._main(tokenizer)
+
+    def _main(self, tokenizer):
+        job = {**MAIN, "source": self.shards, "tokenizer": tokenizer}
+        job["steps"] = self.engine(self.shards, tokenizer)["tokens"] // (2048 * 8)
         runs = {
-            "streampack": lambda: rate(measure("stream", steps=steps, **job)),
+            "streampack": lambda: rate(measure("stream", **job)),
+            "streampack on two cores": lambda: rate(measure("stream", 2, **job)),
             "bare engine": lambda: rate(measure("engine", **job)),
         }
-        self.in_turns(runs)
-        alone = measure("stream", steps=steps, threads=0, **job)
+        self.in_turns(runs, "" if tokenizer == GPT2 else tokenizer)
+        alone = measure("stream", threads=0, **job)
         print("  share of time:", stage_shares(alone, alone["seconds"]))
 
     def ids(self):
-        """A flat token file that holds the corpus five times over."""
+        """Token files that hold the corpus five times over: with Megatron's index, and flat."""
         encoded = load_tokenizer(GPT2).encode(read_texts(self.corpus))
         ids = np.tile(np.insert(encoded.ids, encoded.offsets[1:], 50256).astype(np.uint16), 5)
-        ids.tofile(path := self.folder / "ids.bin")
-        job = {**MAIN, "source": path, "dtype": "uint16", "steps": len(ids) // (2048 * 8)}
+        ids.tofile(flat := self.folder / "flat.bin")
+        ids.tofile(indexed := self.folder / "indexed.bin")
+        lengths = np.tile(encoded.lengths + 1, 5)
+        head = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, len(lengths), len(lengths) + 1)
+        columns = (lengths.astype("<i4"), 2 * (lengths.cumsum() - lengths), np.arange(len(lengths) + 1))
+        indexed.with_suffix(".idx").write_bytes(b"".join([head, *columns]))
+        job = {**MAIN, "source": indexed, "steps": len(ids) // (2048 * 8)}
+        joined = {**job, "objective": {"kind": "causal", "isolate": False}}
         self.in_turns(
             {
-                "streampack": lambda: rate(measure("stream", objective={"kind": "causal", "isolate": False}, **job)),
+                "streampack": lambda: rate(measure("stream", **joined)),
+                "streampack, flat": lambda: rate(measure("stream", **{**joined, "source": flat, "dtype": "uint16"})),
                 "streampack, isolating": lambda: rate(measure("stream", **job)),
             }
         )
 
-    def in_turns(self, runs):
-        runs |= {
-            peer: lambda peer=peer: float(output_of(shlex.split(peer)).split()[-1]) for peer in self.arguments.peer
-        }
+    def in_turns(self, runs, tokenizer=""):
+        for peer in self.arguments.peer:
+            command = shlex.split(peer.replace("{tokenizer}", tokenizer and shlex.quote(tokenizer)))
+            runs[peer] = lambda command=command: float(output_of(command).split()[-1])
         rounds = [{name: run() for name, run in runs.items()} for _ in range(self.arguments.repeats)]
         for name in runs:
             rates, ratios = [r[name] for r in rounds], [r["streampack"] / r[name] for r in rounds]
@@ -217,6 +237,14 @@ class Benchmark:
             self.cell(objective, self.sharded(path), self.short(), **settings)
         self.cell("causal, shifted", objective={"kind": "causal", "shift": True})
         print("  mlm against transformers' collator:", measure("collator", source=self.shards, tokenizer=BERT))
+
+    def chats(self):
+        """Each file of `--chats` with each tokenizer, beside the engine on the texts of its conversations."""
+        for tokenizer in self.arguments.tokenizers:
+            for path in map(Path, self.arguments.chats):
+                texts = self.derived(f"{path.stem} as text", chat_texts(path))
+                label = f"{Path(tokenizer).name[:18]}: {path.name}"
+                self.cell(label, path, texts, tokenizer=tokenizer, objective="chat")
 
     def tokenizers(self):
         """Run it again with tokenizers 1.x first on PYTHONPATH for that version."""
@@ -311,15 +339,18 @@ class Benchmark:
         print(" ", measure("soak", 2, source=self.shards, num_tokens=5 * 10**9, **MAIN))
 
 
-GROUPS = "main ids corpora formats packings objectives tokenizers shapes paths mixes remote".split()
+GROUPS = "main ids corpora formats packings objectives chats tokenizers shapes paths mixes remote".split()
 GROUPS += "commands waste resume soak".split()
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpora", nargs="+", help="the first serves all groups, and the others `corpora` and `waste`")
     parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "all"], default=["main"])
-    parser.add_argument("--tokenizer", default=GPT2, help="for the main job")
-    parser.add_argument("--peer", action="append", default=[], metavar="COMMAND")
+    parser.add_argument("--tokenizers", nargs="+", default=[GPT2], help="for the main job")
+    parser.add_argument(
+        "--peer", action="append", default=[], metavar="COMMAND", help="in it, {tokenizer} is any but GPT-2's"
+    )
+    parser.add_argument("--chats", nargs="+", default=[], help="files of JSON lines, for `chats`")
     parser.add_argument("--repeats", type=int, default=3, help="the median is shown")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

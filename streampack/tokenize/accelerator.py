@@ -90,10 +90,15 @@ class Accelerator:
         return self._kind(self._prepared.recipe)
 
     def prepare_for(self, threads: int) -> None:
-        """Load an instance for each, in the background."""
+        """Give each an instance: a sibling of the first if there can be one, else one that loads in the background."""
+        first = self._take()
+        self._idle.put(first)
         with self._lock:
             missing = threads - self._num_instances
             self._num_instances = max(threads, self._num_instances)
+        while missing > 0 and (sibling := first.engine.sibling()):
+            self._idle.put(_Instance(sibling))
+            missing -= 1
         if missing > 0:
             loader = threading.Thread(target=self._load, args=(missing,), name="streampack-engine")
             _loaders.add(loader)
@@ -168,9 +173,11 @@ def _finish_loading() -> None:
 
 
 def _forget_other_threads() -> None:
-    """The instances that they were using never come back in a forked child."""
+    """The instances that they were using never come back in a forked child, nor free the locks of their siblings."""
     for accelerator in _live:
         accelerator._lock = threading.Lock()
+        if accelerator._idle.qsize() < accelerator._num_instances:
+            accelerator._idle = queue.SimpleQueue()
         accelerator._num_instances = accelerator._idle.qsize()
 
 

@@ -1,7 +1,9 @@
 """gigatoken, for byte-level BPE that splits as GPT-2 or SmolLM2 does, or by one of the known rules."""
 
+from collections.abc import Iterator
+from copy import copy
 from itertools import count
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -24,6 +26,7 @@ from streampack.tokenize.engines import (
     steps_of,
 )
 
+_MOST_INLINE_BYTES = 2 << 20  # above this, gigatoken hands a text to threads of its own, each with a cache
 _BY_DIGITS = [{"type": "Digits", "individual_digits": True}]
 _MADE_BY_NFC = "37E 1FEF 212A 338"  # those that it turns into ; ` K, and the stroke that it merges with < = >
 
@@ -73,14 +76,28 @@ class Gigatoken(FastEngine):
         import gigatoken
 
         self._tokenizer = gigatoken.Tokenizer.from_json(spec_json)
+        self._as_source = gigatoken.BytesSource  # for a list it would import awkward, which takes 0.2 s
         self._frees_gil = usable_cores() > 1
+        self._is_sibling = False
         self._joint = int(self._encode(JOINT)[0])
 
+    def sibling(self) -> Self:
+        sibling = copy(self)
+        sibling._is_sibling = True
+        return sibling
+
     def _encode(self, joined: bytes) -> np.ndarray:
-        """One call frees the GIL and gives a plain array. It copies the ids twice, for no gain on one core."""
-        if not self._frees_gil:
+        if not self._frees_gil:  # the call that does copies the ids twice, which gains nothing on one core
             return self._tokenizer.encode(joined)
-        rows, _ = self._tokenizer.encode_batch_padded([joined], 0, parallel=False)
+        if not self._is_sibling:
+            return self._without_gil(joined, parallel=False)
+        # A parallel call takes any free cache of a pool, and stays in this thread if it is short enough.
+        parts = [self._without_gil(part, None if len(part) <= _MOST_INLINE_BYTES else False) for part in _parts(joined)]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _without_gil(self, joined: bytes, parallel: bool | None) -> np.ndarray:
+        """With None, it is parallel except in a forked process, where the pool is gone."""
+        rows, _ = self._tokenizer.encode_batch_padded(self._as_source(joined), 0, parallel=parallel)
         return rows[0]
 
     def encode(self, texts: list[bytes], joined: bytes) -> tuple[Tokens, list[int]]:
@@ -95,6 +112,16 @@ class Gigatoken(FastEngine):
         others = [b"" if JOINT in text else text for text in texts]
         tokens, refused = self.encode(others, join(others))
         return tokens, refused + [index for index, text in enumerate(texts) if JOINT in text]
+
+
+def _parts(joined: bytes) -> Iterator[bytes]:
+    """Cut after joints, and short enough to stay inline unless one text is not."""
+    start = 0
+    while start < len(joined):
+        joint = joined.rfind(JOINT, start, start + _MOST_INLINE_BYTES)
+        stop = (joined.index(JOINT, start) if joint < 0 else joint) + len(JOINT)
+        yield joined[start:stop]
+        start = stop
 
 
 def _is_byte_level(model: dict[str, Any], last_step: dict[str, Any]) -> bool:

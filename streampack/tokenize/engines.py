@@ -6,7 +6,7 @@ tests cover. Anything else stays with `tokenizers`.
 
 from abc import ABC, abstractmethod
 from itertools import chain
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import tokenizers
@@ -78,6 +78,10 @@ class FastEngine(ABC):
 
     @abstractmethod
     def __init__(self, recipe: Any) -> None: ...
+
+    def sibling(self) -> Self | None:
+        """An instance for another thread that shares this one's tables, if there can be one."""
+        return None
 
     @abstractmethod
     def encode(self, texts: list[bytes], joined: bytes) -> tuple[Tokens, list[int]]:
