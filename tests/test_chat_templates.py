@@ -165,3 +165,15 @@ def test_the_table(name):
             row[case] = f"{type(error).__name__}: {error}"[:200]
     assert {case: found for case, found in row.items() if found not in ("right", "refused")} == {}
     assert row["plain"] == row["weights"] == "right"
+
+
+def test_a_template_for_tools_alone_may_count_on_them():
+    usual = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}<|end|>{% endfor %}"
+    usual += "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    theirs = tokenizer_for(usual)
+    theirs.chat_template = {"default": usual, "tool_use": "{% for t in tools %}{{ t | tojson }}{% endfor %}" + usual}
+    ours = load_tokenizer(theirs)
+    for record in (CASES["plain"], CASES["tools"]):
+        ids, spans = our_spans(ours, record)
+        assert theirs.decode(ids) == theirs.apply_chat_template(PLAIN, tools=record.get("tools"), tokenize=False)
+        assert [theirs.decode(ids[start:stop]) for start, stop in spans] == ["aOne<|end|>", "aTwo<|end|>"]

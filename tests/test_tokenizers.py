@@ -103,7 +103,7 @@ def test_without_a_fast_engine_the_ids_are_the_same_and_the_log_says_how_to_get_
 
 def test_an_engine_that_fails_the_probe_is_not_used(monkeypatch):
     encode = bpe.Gigatoken.encode
-    monkeypatch.setattr(bpe.Gigatoken, "encode", lambda self, texts, joined: encode(self, [t.lower() for t in texts]))
+    monkeypatch.setattr(bpe.Gigatoken, "encode", lambda self, texts, joined: encode(self, texts, joined.lower()))
     assert load_tokenizer(GPT2).engine.startswith("tokenizers")
 
 

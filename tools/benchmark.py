@@ -98,9 +98,9 @@ class Benchmark:
         settings, shards = {**MAIN, **changes}, shards or source or self.shards
         bare = self.engine(shards, settings["tokenizer"])
         steps = bare["tokens"] // (settings["seq_len"] * settings.get("global_batch_size", settings["batch_size"]))
-        if "packing" in changes:
+        if "packing" in changes or changes.get("objective") == "chat":
             flags = [f"--set={name}={json.dumps(value)}" for name, value in settings.items()]
-            steps = json.loads(streampack("stats", shards, "--json", *flags)[0])["planned_steps"]
+            steps = json.loads(streampack("stats", source or shards, "--json", *flags)[0])["planned_steps"]
         settings["steps"] = max(1, steps * passes)
         rounds = [
             (measure("stream", cores, source=source or shards, **settings), self._engine(shards, settings["tokenizer"]))

@@ -91,6 +91,8 @@ class Accelerator:
 
     def prepare_for(self, threads: int) -> None:
         """Give each an instance: a sibling of the first if there can be one, else one that loads in the background."""
+        if not self._kind.gains_from_threads:
+            return
         first = self._take()
         self._idle.put(first)
         with self._lock:

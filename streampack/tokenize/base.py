@@ -37,7 +37,7 @@ PROBES = (
     b" ",
 )
 
-_by_serial: weakref.WeakValueDictionary[int, "Tokenizer"] = weakref.WeakValueDictionary()
+_live: weakref.WeakSet["Tokenizer"] = weakref.WeakSet()
 
 
 @dataclass
@@ -71,15 +71,15 @@ class Tokenizer(ABC):
     local_attention = 0  # the window of ModernBERT's local layers
 
     def __new__(cls, *_: object) -> Self:
-        """A copy in another process takes over the original's `home` and `serial`, and so can name it."""
+        """A copy takes over the original's `home` and `serial`, so that one in a worker can name its parent's."""
         tokenizer = super().__new__(cls)
         tokenizer.home, tokenizer.serial = os.getpid(), secrets.randbits(63)
-        _by_serial[tokenizer.serial] = tokenizer
+        _live.add(tokenizer)
         return tokenizer
 
     @staticmethod
     def by_serial(serial: int) -> "Tokenizer | None":
-        return _by_serial.get(serial)
+        return next((tokenizer for tokenizer in list(_live) if tokenizer.serial == serial), None)
 
     @abstractmethod
     def encode(self, texts: list[bytes]) -> Tokens:

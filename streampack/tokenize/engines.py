@@ -68,6 +68,7 @@ class FastEngine(ABC):
     library: ClassVar[str]
     note: ClassVar[str] = ""
     install: ClassVar[str] = ""
+    gains_from_threads: ClassVar[bool] = True  # if it holds the GIL, a second instance only has a colder cache
     leaves_spares: ClassVar[bool] = False  # whether it gives `SpacedTokens`
     bounds_its_cache: ClassVar[bool] = False  # if not, it is replaced when the process has grown under it
 

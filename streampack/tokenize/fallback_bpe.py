@@ -22,6 +22,7 @@ _METASPACES = [
 
 class FallbackBpe(FastEngine):
     library, install = "gigatoken", "gigatoken==0.10.0"
+    gains_from_threads = False
 
     @staticmethod
     def prepare(spec: dict[str, Any], reference: Reference) -> Prepared | None:

@@ -13,6 +13,7 @@ from streampack.core.tokens import ID_MASK, Tokens
 from streampack.errors import ConfigError
 from streampack.objectives.causal import Causal
 from streampack.objectives.chat.document import to_document, to_tokens
+from streampack.objectives.chat.habits import PROBING_TOOLS
 from streampack.objectives.chat.layouts import OTHER_FIELDS, Names, conversation_in, plain_texts_in
 from streampack.objectives.chat.runs import Run
 from streampack.objectives.chat.scribe import Scribe, TrainOn
@@ -76,11 +77,11 @@ class Chat(Causal, tag="chat", frozen=True):
         return self.template if self.template and self.template is not True else tokenizer.chat_template
 
     def _scribe(self, tokenizer: Tokenizer, has_tools: bool = False) -> Scribe | None:
-        source = self._source(tokenizer)
-        if has_tools and source == tokenizer.chat_template:
-            source = tokenizer.tool_template or source
-        variables = json.dumps(self.chat_template_kwargs) if self.chat_template_kwargs else "{}"
-        return _compiled(source, tokenizer, variables, self.train_on) if source else None
+        source, variables = self._source(tokenizer), self.chat_template_kwargs or {}
+        if has_tools and tokenizer.tool_template and source == tokenizer.chat_template:
+            source = tokenizer.tool_template
+            variables = {**variables, "tools": PROBING_TOOLS}  # it may fail without any; each record has its own
+        return _compiled(source, tokenizer, json.dumps(variables), self.train_on) if source else None
 
     def fields(self, text_field: str) -> tuple[str, ...]:
         names = _names(text_field, self.prompt_field, self.completion_field)
@@ -103,11 +104,14 @@ class Chat(Causal, tag="chat", frozen=True):
 
     def _documenter(self, text_field: str, tokenizer: Tokenizer) -> Callable[[Record], Any]:
         names = _names(text_field, self.prompt_field, self.completion_field)
-        usual, for_tools = self._scribe(tokenizer), self._scribe(tokenizer, has_tools=True)
+        scribes: dict[bool, Scribe | None] = {}
 
         def document(record: Record) -> Any:
             conversation = conversation_in(record, names)
-            scribe = for_tools if "tools" in conversation.variables else usual
+            has_tools = "tools" in conversation.variables
+            if has_tools not in scribes:
+                scribes[has_tools] = self._scribe(tokenizer, has_tools)
+            scribe = scribes[has_tools]
             if scribe is None:
                 return self._without_template(record, names, tokenizer)
             found = scribe.document(conversation)
