@@ -118,6 +118,8 @@ PRYING = [
     "c.split('b') | length",
     "c.strip('a') == ''",
     "c | trim == ''",
+    "c.lstrip('\\n') ~ '|' ~ c.rstrip() ~ '|'",
+    "(' ' + c).lstrip(' ') ~ '|'",
     "c.isdigit()",
     "c | int",
     "c | wordcount",
@@ -160,7 +162,7 @@ PRYING_TEMPLATE = """
 {%- if m.role == 'assistant' %}{{ PRYING }}{% endif %}<|end|>
 {%- endfor %}
 {%- if add_generation_prompt %}<|assistant|>{% endif %}"""
-ANSWERS = ["a", "b", "ab", "ba", "a b", "12", "abab a", " ", "a&", "A"]
+ANSWERS = ["a", "b", "ab", "ba", "a b", "12", "abab a", " ", "a&", "A", "\na", " a", "a "]
 ARGUMENTS = [{"ab": 2}, {"b": 2.5}, {"b": 17}, {"ab": "a", "b": 2}]
 
 

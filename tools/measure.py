@@ -176,7 +176,7 @@ def collator(source, tokenizer, **_):
     theirs = DataCollatorForLanguageModeling(AutoTokenizer.from_pretrained(tokenizer))
     rows, seconds = [list(batch.original_ids) for batch in batches], []
     for work in (
-        lambda: [len(list(delivered_batches(d))) for d in deliveries],
+        lambda: [sum(1 for _ in delivered_batches(d)) for d in deliveries],
         lambda: [len(theirs(own)) for own in rows],
     ):
         began = time.perf_counter()

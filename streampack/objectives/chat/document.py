@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
+from functools import partial
 from itertools import chain
 from operator import attrgetter
 
@@ -16,15 +17,16 @@ from streampack.tokenize import Tokenizer
 _TEXT = -2  # in place of an id
 _NO_LOSS = -1
 _MARK_BYTES = 8
-_LONGER_HEADERS = (0, 1 << 5, 1 << 8, 1 << 16, 1 << 16)  # from each of these lengths on, MessagePack takes a byte more
+# What MessagePack puts before a text of some length: a byte more from each of these on.
+header_bytes = partial(bisect_right, (0, 1 << 5, 1 << 8, 1 << 16, 1 << 16))
 
 
 class Written(Composed, gc=False):
     """Its size and its bytes are those of its runs in MessagePack, by which saved states know it."""
 
     marks: bytes  # for each run, two int32: its id, and where its loss starts
-    texts: list[bytes]
-    heads: list[bytes]  # of the texts inside which a loss starts: what comes before it
+    texts: tuple[bytes, ...]  # which, unlike a list, the garbage collector soon stops visiting
+    heads: tuple[bytes, ...]  # of the texts inside which a loss starts: what comes before it
 
     def __bytes__(self) -> bytes:
         texts = map(bytes.decode, self.texts)
@@ -36,11 +38,6 @@ class Written(Composed, gc=False):
 
 def _as_pairs(marks: bytes) -> np.ndarray:
     return np.frombuffer(marks, np.int32).reshape(-1, 2)
-
-
-def size_of(text: bytes) -> int:
-    """What it adds to a document's size."""
-    return len(text) + bisect_right(_LONGER_HEADERS, len(text))
 
 
 def to_document(runs: list[Run]) -> Written:
@@ -56,7 +53,7 @@ def to_document(runs: list[Run]) -> Written:
             if start:
                 heads.append(item[:start].encode())
         marks += [_TEXT if isinstance(item, str) else item, _NO_LOSS if start is None else start]
-    return Written(size, np.array(marks, np.int32).tobytes(), texts, heads)
+    return Written(size, np.array(marks, np.int32).tobytes(), tuple(texts), tuple(heads))
 
 
 def to_tokens(documents: list[Written], tokenizer: Tokenizer, counts: Counter[str], first_text: int = 0) -> Tokens:

@@ -131,6 +131,7 @@ class Scribe:
         with_blanks = with_json_blanks(hollow, self.writer.template.render(masked.messages, variables), findings)
         if with_blanks is None:
             return None
-        findings.trims |= bool(self._stripping)
+        if self._stripping:
+            findings.trims.add(("strip", None))
         doubtful = self._seeker(frozenset(findings.sought))
         return WatchedSkeleton(self._stripped(with_blanks), findings, doubtful, initials)

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterable
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any
 
 from streampack.objectives.chat import runs
-from streampack.objectives.chat.document import Written, size_of, to_document
+from streampack.objectives.chat.document import Written, header_bytes, to_document
 from streampack.objectives.chat.hollow import BLANK, TRACE, blank, filler, with_text_blanks
 from streampack.objectives.chat.runs import Run
 from streampack.objectives.chat.watch import Findings
@@ -52,7 +52,7 @@ class Skeleton:
             if blanks := _ENCODED_BLANK.findall(text):
                 form = _ENCODED_BLANK.sub(b"%b", text.replace(b"%", b"%%"))
                 self._texts.append((number, form, itemgetter(*map(int, blanks))))
-                self._fixed_size -= size_of(text)
+                self._fixed_size -= header_bytes(len(text)) + len(text)
 
     def runs(self, values: list[str]) -> list[Run]:
         found = self._runs.copy()
@@ -64,11 +64,11 @@ class Skeleton:
         """None of them is empty."""
         if not self._has_fixed_marks:
             return to_document(self.runs(values))
-        texts, size = self._hollow.texts.copy(), self._fixed_size
+        texts, size = list(self._hollow.texts), self._fixed_size
         for number, form, own_values in self._texts:
             texts[number] = text = form % own_values(encoded)
-            size += size_of(text)
-        return Written(size, self._hollow.marks, texts, self._hollow.heads)
+            size += header_bytes(len(text)) + len(text)
+        return Written(size, self._hollow.marks, tuple(texts), self._hollow.heads)
 
 
 class RenderedSkeleton(Skeleton):
@@ -92,7 +92,7 @@ class WatchedSkeleton(Skeleton):
     def __init__(self, hollow: list[Run], findings: Findings, doubtful: Seeker, initials: str) -> None:
         """No value may hold what is `doubtful`, nor start with one of the `initials`."""
         super().__init__(hollow)
-        self._trims = findings.trims
+        self._trims = [methodcaller(*trim) for trim in findings.trims]
         self._as_json = [(filler(hollow), write) for hollow, write in findings.as_json]
         self._doubtful = doubtful
         self._initials = initials
@@ -106,7 +106,8 @@ class WatchedSkeleton(Skeleton):
             return None
         if not all(encoded) or self._doubtful.finds(b"".join(encoded)):
             return None
-        if self._trims and list(map(str.strip, values)) != values:
+        may_be_trimmed = self._trims and list(map(str.strip, values)) != values
+        if may_be_trimmed and any(list(map(trim, values)) != values for trim in self._trims):
             return None
         if self._initials and any(value[0] in self._initials for value in values):
             return None

@@ -50,7 +50,7 @@ class AsJson(NamedTuple):
 class Findings:
     num_blanks: int
     text: str = ""
-    trims: bool = False
+    trims: set[tuple[str, str | None]] = field(default_factory=set)  # each a method of `str`, and its characters
     sought: set[str] = field(default_factory=set)
     as_json: list[AsJson] = field(default_factory=list)  # numbered on from the conversation's own blanks
 
@@ -178,7 +178,7 @@ class _WatchedEnvironment(Environment):
         _require(type(text) is str)
         if action in _TRIMMING:
             _require(not args or args[0] is None or args[0].isspace())
-            self.findings.trims = True
+            self.findings.trims.add(("strip" if action == "trim" else action, args[0] if args else None))
         else:
             _require(action in _SEEKING and args)
             self._note_sought(args[0], text)
