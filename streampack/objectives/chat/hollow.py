@@ -5,9 +5,12 @@ A text's blank is a text, and a number's is a number. An object or a list is *se
 
 import re
 from collections.abc import Callable
+from enum import Enum, auto
 from functools import lru_cache
 from operator import itemgetter
 from typing import Any, NamedTuple
+
+import msgspec
 
 from streampack.objectives.chat.messages import REASONING_FIELDS, Message
 
@@ -18,6 +21,7 @@ _NUMBER = re.compile(_NUMBER_PREFIX + "([0-9]{5})")
 TRACE = re.compile(rf"[\ue000\ue001]|\\ue00[01]|{_NUMBER_PREFIX}")  # of a blank, even one that was cut or escaped
 _SEAL = "\ue000\ue001"
 _NAMING_FIELDS = ("role", "type")
+_ID_FIELDS = ("id", "tool_call_id")
 _MOST_BLANKS = 1000
 
 
@@ -32,6 +36,18 @@ def _are_words(*names: str) -> bool:
     return "".join(names).replace("_", "").isalpha()
 
 
+@lru_cache(256)
+def _decoded_if_untraced(encoded: bytes) -> Any:
+    return None if TRACE.search(encoded.decode()) else msgspec.json.decode(encoded)
+
+
+def _kept(value: Any) -> Any:
+    """It may stay as it is if it spells no blank, and JSON can hold it."""
+    if _decoded_if_untraced(msgspec.json.encode(value)) != value:
+        raise Irregular
+    return value
+
+
 def is_number_blank(value: Any) -> bool:
     return type(value) is int and _NUMBER.fullmatch(str(value)) is not None
 
@@ -40,6 +56,12 @@ def is_sealed(value: Any) -> bool:
     if isinstance(value, list):
         return len(value) == 2 and value[0] == _SEAL
     return isinstance(value, dict) and _SEAL in value
+
+
+def call_ids(messages: list[Message]) -> list[str]:
+    """Two of these are equal in a hollow conversation just when they are in the real one."""
+    calls = [call for message in messages for call in message.get("tool_calls", [])]
+    return [own[name] for own in [*messages, *calls] for name in _ID_FIELDS if isinstance(own.get(name), str)]
 
 
 def with_text_blanks(text: str) -> str:
@@ -68,11 +90,17 @@ class Irregular(Exception):
     """It has something that no blank can stand for."""
 
 
-class Opens(NamedTuple):
-    """Which objects keep their fields, for a template that looks inside. Then fewer conversations are alike."""
+class Opening(Enum):
+    """How much of an object a template must be shown. The more, the fewer conversations are alike."""
 
-    tools: bool = False
-    arguments: bool = False
+    SEALED = auto()
+    FIELDS = auto()  # with a blank for each name and value
+    KEPT = auto()  # tools as they are, and calls with their names
+
+
+class Opens(NamedTuple):
+    tools: Opening = Opening.SEALED
+    arguments: Opening = Opening.SEALED
 
 
 class Hollower:
@@ -81,12 +109,15 @@ class Hollower:
     def __init__(self, opens: Opens) -> None:
         self._opens = opens
         self.values: list[Any] = []
+        self._ids: dict[str, str] = {}
 
     def messages(self, messages: list[Message]) -> list[Message]:
         hollow, values = [], self.values
         for message in messages:
             content = message.get("content")
-            if len(message) == 2 and type(content) is str and content and not content.isspace():  # the quick way
+            if type(content) is str and message["role"] == "assistant" and "<" in content and "</think>" in content:
+                hollow.append({**self._fields({**message, "content": ""}), "content": self._around_tags(content)})
+            elif len(message) == 2 and type(content) is str and content and not content.isspace():  # the quick way
                 hollow.append({"role": message["role"], "content": blank(len(values))})
                 values.append(content)
             else:
@@ -99,6 +130,8 @@ class Hollower:
                 raise Irregular
         if not variables.get("tools"):
             return variables
+        if self._opens.tools is Opening.KEPT:
+            return _kept(variables)
         return {**variables, "tools": list(map(self._tool, variables["tools"]))}
 
     def _blank_for(self, value: Any) -> str:
@@ -106,6 +139,21 @@ class Hollower:
             raise Irregular
         self.values.append(value)
         return blank(len(self.values) - 1)
+
+    def _around_tags(self, content: str) -> str:
+        """Inline reasoning keeps its tags, and the white space beside them, which templates trim."""
+        thought, closing, answer = content.partition("</think>")
+        before, opening, thought = thought.rpartition("<think>")
+        return (
+            f"{self._inside_space(before)}{opening}{self._inside_space(thought)}{closing}{self._inside_space(answer)}"
+        )
+
+    def _inside_space(self, text: str) -> str:
+        said = text.strip()
+        if not said:
+            return text
+        start = text.index(said[0])
+        return text[:start] + self._blank_for(said) + text[start + len(said) :]
 
     def _any(self, value: Any) -> Any:
         kind = type(value)
@@ -136,6 +184,10 @@ class Hollower:
                 hollow[name] = value
             elif name in REASONING_FIELDS and kind is str:
                 hollow[name] = reasonings[value] = reasonings.get(value) or self._any(value)
+            elif name in _ID_FIELDS and kind is str:
+                hollow[name] = self._ids[value] = self._ids.get(value) or self._any(value)
+            elif name == "name" and "arguments" in fields and self._opens.arguments is Opening.KEPT:
+                hollow[name] = _kept(value)
             elif kind is str or value is None:
                 hollow[name] = self._any(value)
             else:
@@ -147,7 +199,9 @@ class Hollower:
             return list(map(self._fields, value))
         if name == "function":
             return self._fields(value)
-        if name == "arguments" and type(value) is dict and self._opens.arguments:
+        if name == "arguments" and self._opens.arguments is Opening.KEPT:
+            return self._with_names(value)
+        if name == "arguments" and type(value) is dict and self._opens.arguments is Opening.FIELDS:
             if not all(key.strip() for key in value):
                 raise Irregular
             return {self._blank_for(key): self._any(inner) for key, inner in value.items()}
@@ -155,10 +209,19 @@ class Hollower:
             return self._any(value)
         raise Irregular
 
+    def _with_names(self, value: Any) -> Any:
+        if type(value) is list:
+            return list(map(self._with_names, value))
+        if type(value) is not dict:
+            return self._any(value)
+        if not all(type(name) is str for name in _kept(list(value))):
+            raise Irregular
+        return {name: self._with_names(inner) for name, inner in value.items()}
+
     def _tool(self, tool: Any) -> dict[str, Any]:
         if type(tool) is not dict or tool.keys() != {"type", "function"} or tool["type"] != "function":
             raise Irregular
-        if self._opens.tools:
+        if self._opens.tools is Opening.FIELDS:
             return self._fields(tool)
         whole = self._blank_for(tool["function"])
         return {**tool, "function": {_SEAL: whole, "name": whole}}

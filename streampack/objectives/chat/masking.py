@@ -31,7 +31,7 @@ class Masked:
     text: str
     turns: dict[int, Span]  # what the model generates for each of the assistant's
     typed: dict[int, Span]  # the content of the others
-    unmatched: str  # the first character of each generation prompt's rest, where a turn did not have it all
+    unmatched: dict[int, str]  # by each place where the text parts from a generation prompt, the prompt's character
 
 
 def mask(template: Template, habits: Habits, messages: list[Message], variables: dict[str, Any], mark: str) -> Masked:
@@ -97,7 +97,7 @@ class _Starts:
         self._mark = mark
         self._text = text
         self._places = places
-        self.unmatched = ""
+        self.unmatched: dict[int, str] = {}
         # By the role before: the generation prompt, and as much of it as that turn had. One render for
         # each turn would make a long conversation quadratic.
         self._known: dict[str, tuple[str, str]] = {}
@@ -140,7 +140,7 @@ class _Starts:
         if self._text.startswith(prompt, anchor):
             return prompt
         shared = commonprefix([prompt, self._text[anchor : anchor + len(prompt)]])
-        self.unmatched += prompt[len(shared)]
+        self.unmatched[anchor + len(shared)] = prompt[len(shared)]
         return _UNFINISHED.sub("", shared)  # <think> and <tool_call> have no beginning in common
 
 

@@ -1,8 +1,8 @@
 """Watch a template write a hollow conversation, to learn whether it could write a real one otherwise.
 
-Most only join texts, trim them, look for a tag in them, and turn objects into JSON. Then they write any
-conversation that has no such tag, and nothing to trim, as they wrote the hollow one. Whatever else is done
-to a blank, however harmless, counts as prying, and such conversations are rendered one by one.
+Most only join texts, trim them, look for a tag in them, match a result to its call, and turn objects into JSON.
+Then they write any conversation whose values have no such tag, and nothing to trim, as they wrote the hollow one.
+Whatever else is done to a blank, however harmless, counts as prying, and such conversations are rendered one by one.
 """
 
 import threading
@@ -16,7 +16,7 @@ from jinja2.runtime import Macro
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from streampack.objectives.chat.hollow import BLANK, TRACE, blank, is_number_blank, is_sealed
+from streampack.objectives.chat.hollow import BLANK, TRACE, blank, call_ids, is_number_blank, is_sealed
 from streampack.objectives.chat.messages import Message
 from streampack.objectives.chat.template import Environment, Refused, Template, to_json
 
@@ -31,7 +31,8 @@ _COLLECTION_FILTERS = (
     *("map", "select", "reject", "selectattr", "rejectattr"),
 )
 _TRIMMING = ("strip", "lstrip", "rstrip", "trim")
-_SEEKING = ("startswith", "endswith", "split", "rsplit", "replace", "find", "count")
+_CUTTING = ("split", "rsplit", "replace")
+_SEEKING = (*_CUTTING, "startswith", "endswith", "find", "count")
 _DICT_METHODS = ("get", "items", "keys", "values")
 
 
@@ -49,6 +50,7 @@ class AsJson(NamedTuple):
 @dataclass
 class Findings:
     num_blanks: int
+    call_ids: list[str]
     text: str = ""
     trims: set[tuple[str, str | None]] = field(default_factory=set)  # each a method of `str`, and its characters
     sought: set[str] = field(default_factory=set)
@@ -117,7 +119,7 @@ def _through(name: str, value: Any, *more: nodes.Expr) -> nodes.Filter:
 class _WatchedEnvironment(Environment):
     intercepted_binops = frozenset(("+", "-", "*", "/", "//", "**", "%"))
     intercepted_unops = frozenset("+-")
-    findings = Findings(0)
+    findings = Findings(0, [])
 
     def __init__(self) -> None:
         super().__init__()
@@ -182,9 +184,20 @@ class _WatchedEnvironment(Environment):
         else:
             _require(action in _SEEKING and args)
             self._note_sought(args[0], text)
+            # Where it is found depends on the lengths of the texts before it.
+            is_by_place = action == "find" or (len(args) > 1 and action not in _CUTTING)
+            _require(not is_by_place or args[0] not in text)
 
     def _note_sought(self, sought: Any, text: str) -> None:
-        _require(isinstance(_known(sought), str) and BLANK.fullmatch(text) and sought not in text)
+        """No value will hold it. So it is found just where it is now, unless it could lie across a blank's edge."""
+        _require(isinstance(_known(sought), str) and sought)
+        around = BLANK.split(text)[::2]
+        _require(not any(map(_holds_blank, around)) and text.count(sought) == sum(own.count(sought) for own in around))
+        for cut in range(1, len(sought)):
+            head, tail = sought[:cut], sought[cut:]
+            _require(not any(before.endswith(head) for before in around[:-1]))
+            _require(not any(after.startswith(tail) for after in around[1:]))
+            _require(not any(map(tail.startswith, around[1:-1])))
         self.findings.sought.add(sought)
 
     def _check_filter(self, name: str, value: Any, args: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -193,7 +206,9 @@ class _WatchedEnvironment(Environment):
         _known([args, options])
         if name in ("string", "safe") and isinstance(value, str | int):
             return
-        if not isinstance(value, str):
+        if name == "dictsort":  # by its names, unless an argument says otherwise
+            _require(not (args or options or _is_closed(value) or _has_blank_keys(value)))
+        elif not isinstance(value, str):
             _require(name in _COLLECTION_FILTERS and not _is_closed(value))
         else:
             _require(name in ("trim", "replace") and not options)
@@ -215,7 +230,7 @@ class _WatchedEnvironment(Environment):
             self._note_sought(left, right)
         elif operator in ("in", "notin") and isinstance(right, dict):
             self._check_look_up(right, left)
-        else:
+        elif not (operator in _EQUALITY and left in self.findings.call_ids and right in self.findings.call_ids):
             _known([left, right])
         return left
 
@@ -267,7 +282,7 @@ class Watcher:
     def watch(self, messages: list[Message], variables: dict[str, Any], num_blanks: int) -> Findings | None:
         """None if it pries."""
         with self._lock:
-            findings = self._environment.findings = Findings(num_blanks)
+            findings = self._environment.findings = Findings(num_blanks, call_ids(messages))
             try:
                 findings.text = self._template.render(messages, variables)
             except (Prying, Refused):
