@@ -23,6 +23,7 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 
+import chat_data
 import numpy as np
 import zstandard
 from measure import read_texts
@@ -56,12 +57,6 @@ def streampack(*arguments, cores=1):
     began = time.perf_counter()
     output = output_of([sys.executable, "-m", "streampack", *map(str, arguments)], cores)
     return output, time.perf_counter() - began
-
-
-def chat_texts(path):
-    for record in map(json.loads, path.read_bytes().splitlines()):
-        turns = record.get("messages") or record["conversations"]
-        yield "\n".join(turn.get("content") or turn.get("value") or "" for turn in turns).encode()
 
 
 def rate(found):
@@ -100,7 +95,8 @@ class Benchmark:
         steps = bare["tokens"] // (settings["seq_len"] * settings.get("global_batch_size", settings["batch_size"]))
         if "packing" in changes or changes.get("objective") == "chat":
             flags = [f"--set={name}={json.dumps(value)}" for name, value in settings.items()]
-            steps = json.loads(streampack("stats", source or shards, "--json", *flags)[0])["planned_steps"]
+            steps = json.loads(streampack("stats", source or shards, "--json", "--exact", *flags)[0])["planned_steps"]
+            steps = steps * 97 // 100  # else the first lane to end packs a whole slice of the next pass
         settings["steps"] = max(1, steps * passes)
         rounds = [
             (measure("stream", cores, source=source or shards, **settings), self._engine(shards, settings["tokenizer"]))
@@ -239,12 +235,17 @@ class Benchmark:
         print("  mlm against transformers' collator:", measure("collator", source=self.shards, tokenizer=BERT))
 
     def chats(self):
-        """Each file of `--chats` with each tokenizer, beside the engine on the texts of its conversations."""
-        for tokenizer in self.arguments.tokenizers:
-            for path in map(Path, self.arguments.chats):
-                texts = self.derived(f"{path.stem} as text", chat_texts(path))
-                label = f"{Path(tokenizer).name[:18]}: {path.name}"
-                self.cell(label, path, texts, tokenizer=tokenizer, objective="chat")
+        """Each file of `--chats` with each tokenizer, beside the engine on the texts of its messages."""
+        words = b" ".join(read_texts(self.corpus)).decode()
+        for given in map(Path, self.arguments.chats):
+            for kind, records in chat_data.kinds(given, words).items():
+                path = self.folder / f"{given.stem}, {kind}.jsonl"
+                path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records))
+                texts = self.derived(f"{path.stem} as text", map(chat_data.text_of, records))
+                for tokenizer in self.arguments.tokenizers:
+                    self.cell(
+                        f"{Path(tokenizer).name[:18]}: {kind}", path, texts, tokenizer=tokenizer, objective="chat"
+                    )
 
     def tokenizers(self):
         """Run it again with tokenizers 1.x first on PYTHONPATH for that version."""
@@ -346,11 +347,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpora", nargs="+", help="the first serves all groups, and the others `corpora` and `waste`")
     parser.add_argument("--groups", nargs="+", choices=[*GROUPS, "all"], default=["main"])
-    parser.add_argument("--tokenizers", nargs="+", default=[GPT2], help="for the main job")
+    parser.add_argument("--tokenizers", nargs="+", default=[GPT2], help="for `main` and `chats`")
     parser.add_argument(
         "--peer", action="append", default=[], metavar="COMMAND", help="in it, {tokenizer} is any but GPT-2's"
     )
-    parser.add_argument("--chats", nargs="+", default=[], help="files of JSON lines, for `chats`")
+    parser.add_argument("--chats", nargs="+", default=[], help="JSON files of conversations, for `chats`")
     parser.add_argument("--repeats", type=int, default=3, help="the median is shown")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
