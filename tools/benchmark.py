@@ -93,7 +93,7 @@ class Benchmark:
         settings, shards = {**MAIN, **changes}, shards or source or self.shards
         bare = self.engine(shards, settings["tokenizer"])
         steps = bare["tokens"] // (settings["seq_len"] * settings.get("global_batch_size", settings["batch_size"]))
-        if "packing" in changes or changes.get("objective") == "chat":
+        if "packing" in changes or changes.get("objective") in ("chat", "classify"):
             flags = [f"--set={name}={json.dumps(value)}" for name, value in settings.items()]
             steps = json.loads(streampack("stats", source or shards, "--json", "--exact", *flags)[0])["planned_steps"]
             steps = steps * 97 // 100  # else the first lane to end packs a whole slice of the next pass

@@ -155,7 +155,9 @@ def _limit(tokens: Tokens, spec: RowSpec, context: PackContext) -> Tokens:
         kept[document] = 0 if fate == "dropped" else spec.room
         counts[f"{fate}_documents"] += 1
         counts[f"{fate}_tokens"] += int(lengths[document] - kept[document])
-    return tokens.only(gather(tokens.ids, tokens.offsets[:-1], kept), kept)
+    starts = np.append(0, tokens.offsets[too_long + 1])  # of the stretches between what is cut off
+    stops = np.append(tokens.offsets[too_long] + kept[too_long], tokens.offsets[-1])
+    return tokens.only(gather(tokens.ids, starts, stops - starts), kept)
 
 
 class Greedy(WholeDocuments, tag="greedy", frozen=True):
