@@ -1,4 +1,4 @@
-"""Many conversations with the shapes of a few real ones, and texts that never repeat, for benchmark.py."""
+"""Many conversations with the shapes of a few real ones, and new words in each, for benchmark.py."""
 
 import json
 from copy import deepcopy
@@ -29,8 +29,9 @@ def kinds(path, words):
 
     def next_words(length):
         nonlocal place
-        place = (place + length) % (len(words) - length)
-        return words[place : place + length].strip() or "Yes"
+        start = place if place + length <= len(words) else 0
+        place = start + length
+        return words[start:place].strip() or "Yes"
 
     records = [deepcopy(record) for record in islice(cycle(real), _NUM_RECORDS)]
     for turn in (turn for record in records for turn in turns_of(record)):
