@@ -134,7 +134,7 @@ class PackedDataset(IterableDataset[Batch]):
     def trace(self, batch: Batch) -> list[Segment]:
         """The file, record and text of each segment of a batch."""
         delivery, details = delivery_of(batch), details_of(batch)
-        slots = delivery.slots[details.rows_given - len(details.rows) : details.rows_given]
+        slots = delivery.slots[details.own]
         return trace(Stream(self._playhead.setup, delivery.state_at(batch.step)), slots.tolist())
 
     def by_source(self) -> dict[str, Self]:

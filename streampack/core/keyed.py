@@ -5,12 +5,12 @@ a saved state must resume the same stream for ever. Changing a constant changes 
 """
 
 import hashlib
+from functools import lru_cache
 
 import msgspec
 import numpy as np
 
 _GOLDEN, _MIX1, _MIX2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
-_MASK = 2**64 - 1
 _FEISTEL_ROUNDS = 6
 
 
@@ -46,15 +46,20 @@ def permutation(key: int, size: int) -> np.ndarray:
 
 
 def permuted(key: int, size: int, position: int) -> int:
-    """One entry of a permutation of range(size), in constant memory: a cycle-walking Feistel network."""
+    """One entry of a permutation of range(size), without making it all: a cycle-walking Feistel network."""
     half_bits = max(1, ((size - 1).bit_length() + 1) // 2)
+    rounds = _feistel_rounds(key, half_bits)
     while True:
         left, right = divmod(position, 1 << half_bits)
-        for number in range(_FEISTEL_ROUNDS):
-            bits = (key + (right * _FEISTEL_ROUNDS + number) * _GOLDEN) & _MASK
-            bits = (bits ^ (bits >> 30)) * _MIX1 & _MASK
-            bits = (bits ^ (bits >> 27)) * _MIX2 & _MASK
-            left, right = right, left ^ (bits >> (64 - half_bits))
+        for scrambled in rounds:
+            left, right = right, left ^ scrambled[right]
         position = left << half_bits | right
         if position < size:
             return position
+
+
+@lru_cache(64)
+def _feistel_rounds(key: int, half_bits: int) -> list[memoryview]:
+    """What each round makes of each half."""
+    scrambled = hashes(key, np.arange(_FEISTEL_ROUNDS << half_bits)) >> (64 - half_bits)
+    return [own.astype(np.uint32).data for own in scrambled.reshape(-1, _FEISTEL_ROUNDS).T]

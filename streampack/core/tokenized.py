@@ -46,8 +46,11 @@ def from_views(documents: list[Any]) -> Tokens:
 def without_frames(tokens: Tokens, bos: int | None, eos: int | None) -> Tokens:
     """Sequences that have no flags and are not empty, less their own BOS and EOS, so that they get no second."""
     starts, lasts = tokens.offsets[:-1], tokens.offsets[1:] - 1
-    has_eos = tokens.ids[lasts] == eos
-    has_bos = (tokens.ids[starts] == bos) & ~(has_eos & (starts == lasts))
+    has_eos = has_bos = np.zeros(len(lasts), bool)
+    if eos is not None:
+        has_eos = tokens.ids[lasts] == eos
+    if bos is not None:
+        has_bos = (tokens.ids[starts] == bos) & ~(has_eos & (starts == lasts))
     num_bos = np.count_nonzero(has_bos)
     if num_bos in (0, len(lasts)) and np.count_nonzero(has_eos) == len(lasts):
         return SpacedTokens(tokens.ids, lasts, has_heads=bool(num_bos))

@@ -83,9 +83,10 @@ class Producer:
 
     def _read_all(self, plan: StepPlan) -> LaneRows:
         found = LaneRows()
+        are_all_ours = plan.is_own.all()
         for read in self._reads(plan):  # all lanes are opened before any is read, so that their remote reads overlap
             rows, indices = self._read(read, plan, found), read.indices
-            if indices.min() == _NOT_OURS:
+            if not are_all_ours and indices.min() == _NOT_OURS:
                 is_ours = indices != _NOT_OURS
                 rows, indices = rows[is_ours], indices[is_ours]
             found.placed.append(PlacedRows(read.ticks.source, indices, rows))

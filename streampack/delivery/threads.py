@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from streampack.core.heap import prefer_huge_pages
 from streampack.delivery.produce import LaneRows, Producer
 from streampack.schedule.steps import Turn
 from streampack.schedule.stream import Stream
 from streampack.storage import Reader
 
-_PLANS_AHEAD = 2
-_PLANS_AHEAD_TOGETHER = 5  # with fewer, one thread idles while another refills a buffer
+_PLANS_AHEAD = 1
+_PLANS_AHEAD_TOGETHER = 3  # with fewer, one thread idles while another refills a buffer
 
 
 @contextmanager
@@ -48,6 +49,7 @@ class _Thread(threading.Thread):
 
     def run(self) -> None:
         try:
+            prefer_huge_pages()
             for found in self._produced:
                 self._reader.check()
                 self._ready.put(found)

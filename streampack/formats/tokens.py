@@ -70,7 +70,7 @@ class TokenFile(FileFormat):
 
     def _read(self, fetch: Callable[[], _Documents], reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         ids, edges = fetch()
-        spans = list(pairwise((edges - edges[0]).tolist()))
+        spans = pairwise((edges - edges[0]).tolist())
         losses = self._layout(reader).losses
         has_loss = np.frombuffer(reader.read(losses, int(edges[0]), int(edges[-1])), np.uint8) if losses else None
         if has_loss is not None and not has_loss.all():

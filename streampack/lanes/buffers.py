@@ -104,17 +104,21 @@ def shuffle(buffer: DocumentChunk, key: int) -> DocumentChunk:
     return DocumentChunk(documents, buffer.sizes[order], buffer.origins[order], buffer.counts)
 
 
-def cut_into_slices(buffer: DocumentChunk, slice_bytes: int) -> deque[DocumentChunk]:
-    """Of even size. The first carries the buffer's counts."""
+def cut_into_slices(
+    buffer: DocumentChunk, slice_bytes: int, first: int = 0, in_pairs: bool = False
+) -> deque[tuple[int, DocumentChunk]]:
+    """Of even size, with their numbers, from `first` on. Slice 0 carries the buffer's counts."""
     total = int(buffer.sizes.sum())
     num_slices = max(1, round(total / slice_bytes))
     targets = np.arange(1, num_slices) * total // num_slices
     cuts = set(np.cumsum(buffer.sizes).searchsorted(targets, "right").tolist()) - {0}
-    slices: deque[DocumentChunk] = deque()
-    for start, stop in pairwise([0, *sorted(cuts), len(buffer.documents)]):
-        counts = Counter[str]() if slices else buffer.counts
-        own = slice(start, stop)
-        slices.append(DocumentChunk(buffer.documents[own], buffer.sizes[own], buffer.origins[own], counts))
+    edges = [0, *sorted(cuts), len(buffer.documents)]
+    numbers = [number for number in range(first, len(edges) - 1) if number == first or not (in_pairs and number % 2)]
+    slices: deque[tuple[int, DocumentChunk]] = deque()
+    for number, following in pairwise([*numbers, len(edges) - 1]):
+        counts = Counter[str]() if number else buffer.counts
+        own = slice(edges[number], edges[following])
+        slices.append((number, DocumentChunk(buffer.documents[own], buffer.sizes[own], buffer.origins[own], counts)))
     return slices
 
 

@@ -34,6 +34,7 @@ from streampack.storage import Reader
 
 T = TypeVar("T")
 _MOST_FRUITLESS_RECORDS = 10_000_000
+_LEAST_PAIRED_SLICES = 8  # in a buffer
 
 
 class Slice(NamedTuple):
@@ -128,12 +129,13 @@ class Lanes:
                 if is_lost:
                     yield _Shuffled(SliceStart(*here), buffer, is_lost)
                 elif here >= wanted:  # a version 1 cursor does not count chunks, so its group is read from the start
-                    pending = self.slices_of(buffer, keyed.key(self.key, lane, *here))
+                    first = 0 if here > wanted else start.slice
+                    in_pairs = stage == course.last and self._may_pair_slices(stage)
+                    pending = self.slices_of(buffer, keyed.key(self.key, lane, *here), first, in_pairs)
                     buffer.documents.clear()  # so that each slice's text is freed once it is tokenized
-                    for index in range(len(pending)):
-                        documents = pending.popleft()
-                        if here > wanted or index >= start.slice:
-                            yield _Shuffled(SliceStart(*here, index, 0, given, stage), documents)
+                    while pending:
+                        index, documents = pending.popleft()
+                        yield _Shuffled(SliceStart(*here, index, 0, given, stage), documents)
                 if group.filling.has_ended:
                     break
 
@@ -152,8 +154,16 @@ class Lanes:
         filling.begin(given, latest)
         return fill(latest) or DocumentChunk.join([]), True
 
-    def slices_of(self, buffer: DocumentChunk, key: int) -> deque[DocumentChunk]:
-        return buffers.cut_into_slices(buffers.shuffle(buffer, key) if self.shuffle else buffer, self.grid.slice_bytes)
+    def slices_of(
+        self, buffer: DocumentChunk, key: int, first: int = 0, in_pairs: bool = False
+    ) -> deque[tuple[int, DocumentChunk]]:
+        shuffled = buffers.shuffle(buffer, key) if self.shuffle else buffer
+        return buffers.cut_into_slices(shuffled, self.grid.slice_bytes, first, in_pairs)
+
+    def _may_pair_slices(self, stage: int) -> bool:
+        """Two at once cost less, where that changes no tick and adds little to the lane's memory."""
+        is_roomy = self.grid.buffer_bytes >= _LEAST_PAIRED_SLICES * self.grid.slice_bytes
+        return is_roomy and self.stage_at(stage).recipe.packing.suits_any_seq_len
 
     def _least_slice_bytes(self, recipe: Recipe) -> int:
         """The grid's slices suit the source's first recipe. For a later one with longer rows, several are joined."""

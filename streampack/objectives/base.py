@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, ClassVar
 
 import msgspec
@@ -12,7 +12,7 @@ from streampack.core import records, tokenized
 from streampack.core.records import MISSING, BadRecord, Record, Texts
 from streampack.core.rows import FlaggedRows
 from streampack.core.tokenized import Ids
-from streampack.core.tokens import ID_MASK, PADDING, SEGMENT, Tokens, divide_up, lengths_of
+from streampack.core.tokens import ID_MASK, PADDING, SEGMENT, Tokens, are_long, divide_up, lengths_of
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
 
@@ -156,10 +156,15 @@ def positions(rows: np.ndarray) -> np.ndarray:
 
 
 def positions_by_run(edges: np.ndarray, width: int, runs: list[slice]) -> Iterator[np.ndarray]:
-    """They are worked out in the narrowest type, which moves the least memory."""
-    columns = np.arange(width, dtype=np.min_scalar_type(width))
-    first_columns = columns[edges[:-1] % width]
     lengths = edges[1:] - edges[:-1]
+    if are_long(lengths):
+        whole_row = np.arange(width, dtype=np.int64).data
+        for own in places_by_run(edges, width, runs):
+            joined = bytearray().join([whole_row[:length] for length in lengths[own].tolist()])
+            yield np.frombuffer(joined, np.int64).reshape(-1, width)
+        return
+    columns = np.arange(width, dtype=np.min_scalar_type(width))  # which moves the least memory
+    first_columns = columns[edges[:-1] % width]
     for own in places_by_run(edges, width, runs):
         starts = first_columns[own].repeat(lengths[own]).reshape(-1, width)
         yield np.subtract(columns, starts, out=starts).astype(np.int64)
@@ -190,15 +195,14 @@ def narrowed(rows: np.ndarray, batch_size: int, spec: RowSpec) -> tuple[np.ndarr
 
 
 def split(arrays: Arrays, widths: list[int], batch_size: int) -> Iterator[Arrays]:
-    narrowest = min(widths)
-    if any(not array.flags.c_contiguous or array.shape[1] != narrowest for array in arrays.values()):
-        for number, width in enumerate(widths):
-            own = np.s_[number * batch_size : (number + 1) * batch_size, :width]
-            yield {name: np.ascontiguousarray(array[own]) for name, array in arrays.items()}
-        return
-    by_batch = [array.reshape(len(widths), batch_size, -1) for array in arrays.values()]
-    for views in zip(*by_batch, strict=True):
-        yield dict(zip(arrays, views, strict=True))
+    """A run's arrays, as those of each batch."""
+    by_batch = []
+    for array in arrays.values():
+        batches = array.reshape(len(widths), batch_size, -1)
+        if not array.flags.c_contiguous or array.shape[1] != min(widths):
+            batches = [np.ascontiguousarray(own[:, :width]) for own, width in zip(batches, widths, strict=True)]
+        by_batch.append(batches)
+    return map(dict, map(zip, repeat(list(arrays)), zip(*by_batch, strict=True)))
 
 
 def attention_mask(rows: np.ndarray) -> np.ndarray:

@@ -154,11 +154,13 @@ def _segment_edges(rows: np.ndarray, flagged: Flagged | None) -> np.ndarray:
 
 def variable_length_keys(edges: np.ndarray, batch_tokens: int) -> Iterator[Arrays]:
     """For each batch, the boundaries that flash attention needs, over its flattened rows."""
-    edges = edges.astype(np.int32)
     firsts = (edges % batch_tokens == 0).nonzero()[0]
     longest = np.maximum.reduceat(edges[1:] - edges[:-1], firsts[:-1]).tolist()
-    for number, ((first, last), most) in enumerate(zip(pairwise(firsts.tolist()), longest, strict=True)):
-        bounds = edges[first : last + 1] - number * batch_tokens
+    # The edge between two batches is there twice: as the end of one, and as the start of the next.
+    all_bounds = np.insert((edges % batch_tokens).astype(np.int32), firsts[1:], batch_tokens)
+    starts = (firsts + np.arange(len(firsts))).tolist()
+    for (start, stop), most in zip(pairwise(starts), longest, strict=True):
+        bounds = all_bounds[start:stop]
         yield {
             "cu_seq_lens_q": bounds,
             "cu_seq_lens_k": bounds,

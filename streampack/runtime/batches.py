@@ -34,11 +34,9 @@ def build_batches(
     size = len(rows) // len(steps)
     windows = objective.mask_windows(recipe.spec, tokenizer)
     built = objective.batches(given, size, recipe.spec, tokenizer)
-    for first, step, arrays in zip(range(0, len(rows), size), steps, built, strict=True):
-        stop = first + size
+    for stop, step, arrays in zip(range(size, len(rows) + 1, size), steps, built, strict=True):
         ids, labels = inputs_and_labels(arrays)
-        flagged = rows[first:stop, : ids.shape[1]]
-        details = Details(step, flagged, labels, objective, names, sources[first:stop], tokenizer, delivery, stop)
+        details = Details(step, rows, sources, stop, ids.shape, labels, objective, names, tokenizer, delivery)
         batch = with_details(arrays, details)
         for key, value in arrays.items():
             if type(value) is np.ndarray:

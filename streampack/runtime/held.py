@@ -47,7 +47,8 @@ def repeated(held: list[Batch], stream: Stream) -> Iterator[Batch]:
             rows_before = step * per_rank + int(slots[first]) % per_rank
             original = held[rows_before // size % len(held)]
             details = details_of(original)
-            tokens = delivery_of(original).rows.tokens[details.rows_given - size : details.rows_given]
+            tokens = delivery_of(original).rows.tokens[details.own]
             rows = FlaggedRows(tokens, partial(row_keys, stream, steps[own], slots[own]))
             delivery = Delivery(stream, plan, rows, details.sources, steps[own], slots[own], stream.first_starts, {})
-            yield with_details(original, replace(details, step=step, delivery=delivery, rows_given=size))
+            details = replace(details, all_rows=tokens, all_sources=details.sources, rows_given=size)
+            yield with_details(original, replace(details, step=step, delivery=delivery))

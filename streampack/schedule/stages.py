@@ -1,5 +1,7 @@
 """Each source's recipe and filters at any step."""
 
+from bisect import bisect_right
+
 from streampack.config import Config, SourceConfig
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.stages import Stage
@@ -31,13 +33,13 @@ class Stages:
         self._timeline = timeline
         self._name = name
         self._source = source
-        self._found: dict[tuple[int, int], Stage] = {}
+        self._changes = sorted({*timeline.stages, *(shape.step for shape in timeline.shapes)})
+        self._found: dict[int, Stage] = {}
 
     def __call__(self, step: int) -> Stage:
-        timeline = self._timeline
-        seq_len = timeline.shape(step).seq_len
-        key = timeline.stage(step), seq_len
-        if key not in self._found:
-            recipe = self._recipes.fit(self._source, timeline.packing(step), seq_len)
-            self._found[key] = Stage(recipe, timeline.filters(step, self._name))
-        return self._found[key]
+        number = bisect_right(self._changes, step)
+        if number not in self._found:
+            timeline = self._timeline
+            recipe = self._recipes.fit(self._source, timeline.packing(step), timeline.shape(step).seq_len)
+            self._found[number] = Stage(recipe, timeline.filters(step, self._name))
+        return self._found[number]

@@ -14,7 +14,7 @@ from streampack.schedule.cells import Cells
 from streampack.schedule.finite import Pass, Strides
 from streampack.schedule.timeline import StepShape, Timeline
 
-_PLAN_TOKENS = 1 << 19
+_PLAN_TOKENS = 1 << 20
 _MOST_PLAN_TOKENS = 1 << 22
 _ROWS_PER_CELL = 8  # that a plan should reach, so that a visit to a lane is worth its cost
 _PLAN_GROWTH = 4  # the first plans are short, so that the first batch comes soon

@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 
 from streampack.core.cores import usable_cores
-from streampack.core.tokens import SpacedTokens, Tokens
+from streampack.core.tokens import SpacedTokens, Tokens, distinct
 from streampack.tokenize import added, disputed, rules
 from streampack.tokenize.engines import (
     BYTE_OF_CHARACTER,
@@ -53,6 +53,9 @@ class Gigatoken(FastEngine):
         spare = count(first_spare_id(spec))
         engine_tokens = [added_token(JOINT.decode(), next(spare))]
         engine_tokens += added.for_engine(tokens, lambda token: is_nfc and _may_take_a_mark(token), spare)
+        if patterns == rules.DEEPSEEK:
+            symbols = set(disputed.NEW_SYMBOLS_AMONG_PUNCTUATION) - {token["content"] for token in tokens}
+            engine_tokens += [added_token(symbol, next(spare)) for symbol in sorted(symbols)]
         if splits == _BY_DIGITS:  # an added token for each numeral sets it apart just as well
             for numeral in _numerals():
                 ids = reference.encode_one(numeral.encode())
@@ -108,7 +111,7 @@ class Gigatoken(FastEngine):
         is_joint = ids[marks] == self._joint
         joints, stand_ins = marks[is_joint], marks[~is_joint]
         if len(joints) == len(texts):
-            return SpacedTokens(ids, joints), np.unique(joints.searchsorted(stand_ins)).tolist()
+            return SpacedTokens(ids, joints), distinct(joints.searchsorted(stand_ins)).tolist()
         others = [b"" if JOINT in text else text for text in texts]
         tokens, refused = self.encode(others, join(others))
         return tokens, refused + [index for index, text in enumerate(texts) if JOINT in text]

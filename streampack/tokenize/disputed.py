@@ -6,7 +6,7 @@ that are missing, so run it whenever an engine's pin moves.
 
 import numpy as np
 
-from streampack.core.tokens import lengths_of, offsets_of
+from streampack.core.tokens import distinct, lengths_of, offsets_of
 from streampack.tokenize import rules
 from streampack.tokenize.engines import JOINT
 
@@ -44,9 +44,11 @@ NEW_MARKS_AND_CASES = """
 
 # For the rule that tells punctuation and symbols from other characters.
 NEW_SYMBOLS = """
-20C1 2B96 FBC3-FBD2 FD90-FD91 FDC8-FDCE 10ED0-10ED8 1CCFA-1CCFC 1CEBA-1CED0 1CEE0-1CEF0 1F6D8 1F777-1F77A
+FBC3-FBD2 FD90-FD91 FDC8-FDCE 10ED0-10ED8 1CCFA-1CCFC 1CEBA-1CED0 1CEE0-1CEF0 1F6D8 1F777-1F77A
 1F8D0-1F8D8 1FA54-1FA57 1FA8A 1FA8E 1FAC8 1FACD 1FAEA 1FAEF 1FBFA
 """
+# These two start with the same byte as dashes and quotes, so the engine finds them far sooner, as added tokens.
+NEW_SYMBOLS_AMONG_PUNCTUATION = "\u20c1\u2b96"
 
 
 def for_rule(patterns: tuple[str, ...]) -> str:
@@ -86,7 +88,7 @@ class CodePoints:
         if not len(hits):
             return []
         offsets = offsets_of(lengths_of(texts) + len(JOINT))
-        return list((np.unique(offsets.searchsorted(hits, "right")) - 1).tolist())
+        return list(distinct(offsets.searchsorted(hits, "right") - 1).tolist())
 
     def _may_be_in(self, data: bytes) -> bool:
         """In most text their first bytes are rare, and are quickest visited one by one."""
