@@ -67,12 +67,11 @@ class Classify(Objective, tag="classify", frozen=True):
         labels = list(map(itemgetter(self.label_field), chunk))
         if self.pair_field or len(set(map(type, labels))) != 1:  # 1, 1.0 and True would be one key
             return None
-        packed = {label: self._label(label) for label in set(labels)}
+        heads = {label: _HEAD.pack(self._label(label), 0) for label in set(labels)}  # only a pair needs the length
         texts = list(map(itemgetter(text_field), chunk))
         if not isinstance(chunk, Undecoded):
             texts = list(map(str.encode, texts))
-        heads = map(_HEAD.pack, map(packed.__getitem__, labels), map(len, texts))
-        return list(map(add, heads, texts)) if all(texts) else None
+        return list(map(add, map(heads.__getitem__, labels), texts)) if all(texts) else None
 
     def _label(self, value: Any) -> bytes:
         if self.labels:

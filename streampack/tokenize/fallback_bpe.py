@@ -4,9 +4,8 @@ from itertools import count
 from typing import Any
 
 import msgspec
-import numpy as np
 
-from streampack.core.tokens import Tokens
+from streampack.core.tokens import Tokens, distinct
 from streampack.tokenize import added
 from streampack.tokenize.engines import FastEngine, Prepared, Reference, first_spare_id, ordinary_added_tokens, steps_of
 
@@ -56,7 +55,7 @@ class FallbackBpe(FastEngine):
         # The calls that take many texts forget their words each time, and run at half the speed.
         tokens = Tokens.join(list(map(self._backend.encode, texts)))
         stand_ins = (tokens.ids >= self._first_stand_in).nonzero()[0]
-        return tokens, np.unique(tokens.offsets.searchsorted(stand_ins, "right") - 1).tolist()
+        return tokens, distinct(tokens.offsets.searchsorted(stand_ins, "right") - 1).tolist()
 
 
 def _spells_every_byte(vocabulary: dict[str, int]) -> bool:

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from streampack.errors import ConfigError
 from streampack.tokenize.base import Template, usual_roles
 from streampack.tokenize.files import Merge, read_files
@@ -74,7 +76,17 @@ def _describe(original: dict[str, Any], settings: dict[str, Any], framing: tuple
         found["bos"] = template.prefix[0]
     if template.suffix:
         found["eos"] = template.suffix[0]
-    return Spec(original, _private(original, controls), vocabulary, controls, found, template, settings)
+    private = _private(original, controls)
+    _encode_merges(original["model"], private["model"])
+    return Spec(original, private, vocabulary, controls, found, template, settings)
+
+
+def _encode_merges(original: dict[str, Any], private: dict[str, Any]) -> None:
+    """From here on they are only written out, several times over."""
+    if "merges" in original:
+        are_same = private["merges"] is original["merges"]
+        original["merges"] = msgspec.Raw(msgspec.json.encode(original["merges"]))
+        private["merges"] = original["merges"] if are_same else msgspec.Raw(msgspec.json.encode(private["merges"]))
 
 
 def _roles(
