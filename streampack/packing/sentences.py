@@ -60,12 +60,15 @@ class Sentences(Packing, tag="sentences", frozen=True):
 
     def pack(self, tokens: Tokens, spec: RowSpec, context: PackContext) -> Packed:
         assert tokens.cuts is not None
-        # Only a sentence that is longer than a row is cut inside.
-        edges = np.append(cut(tokens.cuts, spec.room).starts, len(tokens.ids))
+        edges = distinct(tokens.cuts)
+        if (edges[1:] - edges[:-1]).max(initial=0) > spec.room:  # only such a sentence is cut inside
+            edges = np.append(cut(edges, spec.room).starts, len(tokens.ids))
         # Counted in a row's tokens, a document costs one more for the EOS that closes its share of a row.
         per_document = spec.num_eos if self.across_documents else spec.seq_len
-        opens = edges + per_document * (tokens.offsets.searchsorted(edges, "right") - 1)
-        closes = edges + per_document * (tokens.offsets.searchsorted(edges, "left") - 1)
+        opening = edges.searchsorted(tokens.offsets)
+        opens = edges + np.repeat(per_document * np.arange(len(opening)), np.diff(opening, append=len(edges)))
+        closes = opens.copy()
+        closes[opening] -= per_document
         firsts, limits, ends = [0], (opens + spec.room).data, closes.data
         while firsts[-1] < len(edges) - 1:
             firsts.append(bisect_right(ends, limits[firsts[-1]]) - 1)
