@@ -81,7 +81,7 @@ class Progress:
                     self._epochs[source] = max(self._epochs[source], epochs)
             yield arrived
 
-    def give(self, delivery: Delivery | None, num_rows: int, shape: tuple[int, ...]) -> None:
+    def give(self, delivery: Delivery, num_rows: int, shape: tuple[int, ...]) -> None:
         """With a batch of this shape, the trainer has now had this many of the delivery's rows."""
         batch_size, width = shape
         if delivery is not self._delivery:

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from streampack.core.heap import prefer_huge_pages
 from streampack.delivery.produce import LaneRows, Producer
 from streampack.schedule.steps import Turn
 from streampack.schedule.stream import Stream
@@ -49,7 +48,6 @@ class _Thread(threading.Thread):
 
     def run(self) -> None:
         try:
-            prefer_huge_pages()
             for found in self._produced:
                 self._reader.check()
                 self._ready.put(found)

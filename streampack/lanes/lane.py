@@ -130,7 +130,8 @@ class Lanes:
                     yield _Shuffled(SliceStart(*here), buffer, is_lost)
                 elif here >= wanted:  # a version 1 cursor does not count chunks, so its group is read from the start
                     first = 0 if here > wanted else start.slice
-                    in_pairs = stage == course.last and self._may_pair_slices(stage)
+                    # A change of stage may cut a slice short, and the first batch waits for the first buffer.
+                    in_pairs = stage == course.last and any(here) and self._may_pair_slices(stage)
                     pending = self.slices_of(buffer, keyed.key(self.key, lane, *here), first, in_pairs)
                     buffer.documents.clear()  # so that each slice's text is freed once it is tokenized
                     while pending:

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
-from streampack.core.heap import prefer_huge_pages
 from streampack.delivery.produce import LaneRows, Producer
 from streampack.runtime.playhead import Playhead
 from streampack.runtime.shared_memory import lack_of_shared_memory, try_to_share
@@ -121,7 +120,6 @@ class _InWorker(IterableDataset[_Sent]):
         cells = stream.schedule.own_cells[worker.id :: worker.num_workers]
         if not cells:
             return
-        prefer_huge_pages()
         with stream.setup.reader() as reader:
             for number, found in enumerate(Producer(stream, cells, reader).produce()):
                 yield self._trays.put(found, worker.id, number)
