@@ -13,7 +13,7 @@ from unittest.mock import patch
 import lightning
 import pytest
 import transformers
-from helpers import check_promises, cli, dataset, global_rows, make_shards, through_json, tiny_model, write_jsonl
+from helpers import GPT2, check_promises, cli, dataset, global_rows, make_shards, through_json, tiny_model, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import FaultServer
@@ -21,6 +21,7 @@ from servers import FaultServer
 from streampack import ConfigError, DataError, StateError
 from streampack.integrations.lightning import DataModule
 from streampack.integrations.transformers import Trainer
+from streampack.tokenize import load_tokenizer
 
 BOS, EOS, PAD, MASK = 256, 257, 258, 259
 
@@ -102,16 +103,21 @@ def test_any_phases_give_one_stream_that_resumes_and_seeks_anywhere(corpus, othe
     assert global_rows([ranks(1)[0].at(17)]) == [row for row in expected if row[0] == 17]
 
 
+@pytest.fixture(scope="module")
+def gpt2():
+    return load_tokenizer(GPT2)
+
+
 @pytest.mark.usefixtures("small_slices")
 @settings(max_examples=25)
 @given(changes=st.lists(st.sampled_from(CHANGES), max_size=3), gap=st.integers(1, 5), stop=st.integers(8, 25))
-def test_slices_in_pairs_give_the_same_stream_and_resume_from_either(changes, gap, stop):
+def test_slices_in_pairs_give_the_same_stream_and_resume_from_either(gpt2, changes, gap, stop):
     phases = [{"step": 12 + gap * number, **change} for number, change in enumerate(changes) if "exclude" not in change]
 
     def run(least_paired_slices, state=None):
         """The rows, and the state after each step."""
         with patch("streampack.lanes.lane._LEAST_PAIRED_SLICES", least_paired_slices):
-            data = dataset(records("a", 150), seq_len=128, batch_size=2, global_batch_size=4, steps=30, phases=phases)
+            data = dataset(records("a", 150), tokenizer=gpt2, seq_len=40, global_batch_size=4, steps=30, phases=phases)
             if state:
                 data.load_state_dict(state)
             batches = list(data)

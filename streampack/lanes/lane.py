@@ -163,8 +163,11 @@ class Lanes:
 
     def _may_pair_slices(self, stage: int) -> bool:
         """Two at once cost less, where that changes no tick and adds little to the lane's memory."""
+        recipe = self.stage_at(stage).recipe
+        accelerator = recipe.tokenizer.accelerator
+        is_quick = accelerator is not None and accelerator.gains_from_long_calls
         is_roomy = self.grid.buffer_bytes >= _LEAST_PAIRED_SLICES * self.grid.slice_bytes
-        return is_roomy and self.stage_at(stage).recipe.packing.suits_any_seq_len
+        return is_quick and is_roomy and recipe.packing.suits_any_seq_len
 
     def _least_slice_bytes(self, recipe: Recipe) -> int:
         """The grid's slices suit the source's first recipe. For a later one with longer rows, several are joined."""

@@ -57,6 +57,7 @@ class Accelerator:
     def __init__(self, kind: type[FastEngine], prepared: Prepared) -> None:
         self.name = f"{kind.library} {metadata.version(kind.library)}{kind.note}"
         self.has_disputes = bool(prepared.disputed)
+        self.gains_from_long_calls = kind.gains_from_long_calls
         self.leaves_spares = kind.leaves_spares
         self._kind = kind
         self._prepared = prepared

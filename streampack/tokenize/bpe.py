@@ -33,6 +33,7 @@ _MADE_BY_NFC = "37E 1FEF 212A 338"  # those that it turns into ; ` K, and the st
 
 class Gigatoken(FastEngine):
     library, install = "gigatoken", "gigatoken==0.10.0"
+    gains_from_long_calls = True
     leaves_spares = True
 
     @staticmethod

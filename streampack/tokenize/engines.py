@@ -69,6 +69,7 @@ class FastEngine(ABC):
     note: ClassVar[str] = ""
     install: ClassVar[str] = ""
     gains_from_threads: ClassVar[bool] = True  # if it holds the GIL, a second instance only has a colder cache
+    gains_from_long_calls: ClassVar[bool] = False  # whether it is so quick that the work around each call shows
     leaves_spares: ClassVar[bool] = False  # whether it gives `SpacedTokens`
     bounds_its_cache: ClassVar[bool] = False  # if not, it is replaced when the process has grown under it
 
