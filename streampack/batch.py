@@ -23,29 +23,21 @@ class Details:
     """What a batch knows besides its tensors, on the CPU wherever those go."""
 
     step: int
-    all_rows: np.ndarray  # with their flags: its own, and those that came with them
-    all_sources: np.ndarray
-    rows_given: int  # of those, once this batch is
-    shape: tuple[int, ...]  # of its ids
+    rows: np.ndarray  # with their flags
     labels: np.ndarray
+    sources: np.ndarray
     objective: Objective
     source_names: list[str | None]  # the last is that of an empty row
     # These stay in their process.
     tokenizer: Tokenizer | None
     delivery: Delivery | None
+    rows_given: int = 0  # of the delivery, once this batch is
     target_bytes: int | None = None  # what the tokenizer leaves behind
 
     @property
     def own(self) -> slice:
-        return slice(self.rows_given - self.shape[0], self.rows_given)
-
-    @property
-    def rows(self) -> np.ndarray:
-        return self.all_rows[self.own, : self.shape[1]]
-
-    @property
-    def sources(self) -> np.ndarray:
-        return self.all_sources[self.own]
+        """Its rows among the delivery's."""
+        return slice(self.rows_given - len(self.rows), self.rows_given)
 
 
 class Batch(dict[str, Any]):
@@ -220,9 +212,7 @@ def _received(values: dict[str, Any], compacted: dict[str, Compact], details: tu
         step, objective, names, serial, target_bytes, arrays = details
         rows, labels, sources = (expanded(sent, ids) for sent in arrays)
         tokenizer = None if serial is None else Tokenizer.by_serial(serial)
-        batch._details = Details(
-            step, rows, sources, len(rows), rows.shape, labels, objective, names, tokenizer, None, target_bytes
-        )
+        batch._details = Details(step, rows, labels, sources, objective, names, tokenizer, None, 0, target_bytes)
     return batch
 
 

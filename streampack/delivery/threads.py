@@ -3,8 +3,9 @@
 import atexit
 import queue
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from time import perf_counter
 from typing import Any
 
 from streampack.delivery.produce import LaneRows, Producer
@@ -14,27 +15,49 @@ from streampack.storage import Reader
 
 _PLANS_AHEAD = 1
 _PLANS_AHEAD_TOGETHER = 3  # with fewer, one thread idles while another refills a buffer
+_REUSED_BYTES = 31 << 20
+_LEAST_SECONDS_AWAY = 0.02  # that the caller spends on a plan, for a lone thread to be worth starting
 
 
 @contextmanager
 def running(stream: Stream, num_threads: int, turn: Turn | None = None) -> Iterator[Iterator[list[LaneRows]]]:
     """What the producers read for each plan. With no threads, they work in the caller's. On leaving, none is left."""
     cells = stream.schedule.own_cells
+    bytes(_REUSED_BYTES)  # once it has freed a block this large, glibc keeps the plans' memory for the next ones
     with stream.setup.reader() as reader:
+        count = max(1, min(num_threads, len(cells)))
+        produced = [Producer(stream, cells[number::count], reader).produce(turn) for number in range(count)]
         if not num_threads:
-            yield ([found] for found in Producer(stream, cells, reader).produce(turn))
-            return
-        count = min(num_threads, len(cells))
-        producers = [Producer(stream, cells[number::count], reader) for number in range(count)]
-        ahead = _PLANS_AHEAD_TOGETHER if count > 1 else _PLANS_AHEAD
-        threads = [_Thread(producer.produce(turn), reader, ahead) for producer in producers]
-        try:
-            for thread in threads:
-                thread.start()
-            yield iter(lambda: [thread.take() for thread in threads], None)
-        finally:
-            for thread in threads:
-                thread.stop()
+            arriving = ([found] for found in produced[0])
+        elif num_threads == 1:
+            arriving = _in_a_thread_once_it_pays(produced[0], reader)
+        else:
+            arriving = _in_threads(produced, reader)
+        with closing(arriving):
+            yield arriving
+
+
+def _in_a_thread_once_it_pays(produced: Iterator[LaneRows], reader: Reader) -> Generator[list[LaneRows], None, None]:
+    """For a caller that does nothing but take batches, a thread on the same core is only a cost."""
+    for found in produced:
+        given_at = perf_counter()
+        yield [found]
+        if perf_counter() - given_at > _LEAST_SECONDS_AWAY:
+            break
+    yield from _in_threads([produced], reader)
+
+
+def _in_threads(produced: list[Iterator[LaneRows]], reader: Reader) -> Generator[list[LaneRows], None, None]:
+    ahead = _PLANS_AHEAD_TOGETHER if len(produced) > 1 else _PLANS_AHEAD
+    threads = [_Thread(own, reader, ahead) for own in produced]
+    try:
+        for thread in threads:
+            thread.start()
+        while True:
+            yield [thread.take() for thread in threads]
+    finally:
+        for thread in threads:
+            thread.stop()
 
 
 class _Thread(threading.Thread):

@@ -73,7 +73,7 @@ class Deal:
         return range(self._num_units * hand // self._num_hands, self._num_units * (hand + 1) // self._num_hands)
 
     def _even_groups(self, lane: int, epoch: int, first_group: int) -> Iterator[list[int]]:
-        """The hand is every so many places of a permutation, which needs no memory."""
+        """The hand is every so many places of a permutation, which is never listed."""
         if self._key is None:
             places = self._in_file_order(lane)
         else:

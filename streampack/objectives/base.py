@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, repeat
+from itertools import chain
 from typing import Any, ClassVar
 
 import msgspec
@@ -202,7 +202,8 @@ def split(arrays: Arrays, widths: list[int], batch_size: int) -> Iterator[Arrays
         if not array.flags.c_contiguous or array.shape[1] != min(widths):
             batches = [np.ascontiguousarray(own[:, :width]) for own, width in zip(batches, widths, strict=True)]
         by_batch.append(batches)
-    return map(dict, map(zip, repeat(list(arrays)), zip(*by_batch, strict=True)))
+    for own in zip(*by_batch, strict=True):
+        yield dict(zip(arrays, own, strict=True))
 
 
 def attention_mask(rows: np.ndarray) -> np.ndarray:

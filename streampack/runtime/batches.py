@@ -34,9 +34,11 @@ def build_batches(
     size = len(rows) // len(steps)
     windows = objective.mask_windows(recipe.spec, tokenizer)
     built = objective.batches(given, size, recipe.spec, tokenizer)
-    for stop, step, arrays in zip(range(size, len(rows) + 1, size), steps, built, strict=True):
+    for first, step, arrays in zip(range(0, len(rows), size), steps, built, strict=True):
+        stop = first + size
         ids, labels = inputs_and_labels(arrays)
-        details = Details(step, rows, sources, stop, ids.shape, labels, objective, names, tokenizer, delivery)
+        own_rows = rows[first:stop, : ids.shape[1]]
+        details = Details(step, own_rows, labels, sources[first:stop], objective, names, tokenizer, delivery, stop)
         batch = with_details(arrays, details)
         for key, value in arrays.items():
             if type(value) is np.ndarray:

@@ -50,5 +50,4 @@ def repeated(held: list[Batch], stream: Stream) -> Iterator[Batch]:
             tokens = delivery_of(original).rows.tokens[details.own]
             rows = FlaggedRows(tokens, partial(row_keys, stream, steps[own], slots[own]))
             delivery = Delivery(stream, plan, rows, details.sources, steps[own], slots[own], stream.first_starts, {})
-            details = replace(details, all_rows=tokens, all_sources=details.sources, rows_given=size)
-            yield with_details(original, replace(details, step=step, delivery=delivery))
+            yield with_details(original, replace(details, step=step, delivery=delivery, rows_given=size))

@@ -161,7 +161,7 @@ class Playhead:
                 batches = chain.from_iterable(map(delivered_batches, deliveries(stream, produced, turn)))
             for batch in batches:
                 details = details_of(batch)
-                progress.give(delivery_of(batch), details.rows_given, details.shape)
+                progress.give(delivery_of(batch), details.rows_given, details.rows.shape)
                 yield batch
 
     def _warn_if_repeated(self) -> None:
