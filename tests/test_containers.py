@@ -4,6 +4,7 @@ import builtins
 import io
 import os
 import shutil
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 
 from streampack import ConfigError
 from streampack.core import cores
+from streampack.delivery import threads
 
 
 def test_cores_follow_the_quota(monkeypatch):
@@ -26,6 +28,34 @@ def test_cores_follow_the_quota(monkeypatch):
 
     monkeypatch.setattr(builtins, "open", limited_open)
     assert cores.usable_cores() == cores.default_threads() == 3
+
+
+@pytest.mark.parametrize(("num_cores", "slow_step"), [(1, None), (1, 0), (1, 7), (2, None)])
+def test_on_one_core_a_thread_reads_ahead_once_the_trainer_takes_time(monkeypatch, num_cores, slow_step):
+    texts = [f"document {number} " * 9 for number in range(500)]
+    expected = [plain(batch) for batch in dataset(texts, steps=120)]
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(cores, "usable_cores", lambda: num_cores)
+    monkeypatch.setattr(threads, "perf_counter", lambda: clock.now)
+    before = set(threading.enumerate())
+
+    def has_a_thread():
+        return any(thread.name == "streampack-lanes" for thread in set(threading.enumerate()) - before)
+
+    found, steps_with_a_thread = [], []
+    for batch in dataset(texts, steps=10**6, threads=1):
+        found.append(plain(batch))
+        if has_a_thread():
+            steps_with_a_thread.append(batch.step)
+        if batch.step == slow_step:
+            clock.now += 1
+        if batch.step == 119:
+            break
+    assert found == expected
+    # It starts with the next plan, and plans begin at steps 0, 1, 5 and 21.
+    first = 0 if num_cores > 1 else {None: 120, 0: 1, 7: 21}[slow_step]
+    assert steps_with_a_thread == list(range(first, 120))
+    assert not has_a_thread()
 
 
 def with_shared_memory(monkeypatch, free):

@@ -119,8 +119,9 @@ def gather(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.nd
     if not are_long(lengths):  # a few thousand at a time, so that their indices stay in the CPU's cache
         some = (slice(first, first + _GATHERED) for first in range(0, max(1, len(starts)), _GATHERED))
         return np.concatenate([values[ranges(starts[own], lengths[own])] for own in some])
-    stops = (starts + lengths).tolist()
-    return np.concatenate([values[start:stop] for start, stop in zip(starts.tolist(), stops, strict=True)])
+    view = np.ascontiguousarray(values).data  # which is sliced and joined far sooner than an array
+    spans = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+    return np.frombuffer(bytearray().join([view[start:stop] for start, stop in spans]), values.dtype)
 
 
 def are_long(lengths: np.ndarray) -> bool:

@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from time import perf_counter
 from typing import Any
 
+from streampack.core import cores
 from streampack.delivery.produce import LaneRows, Producer
 from streampack.schedule.steps import Turn
 from streampack.schedule.stream import Stream
@@ -15,7 +16,6 @@ from streampack.storage import Reader
 
 _PLANS_AHEAD = 1
 _PLANS_AHEAD_TOGETHER = 3  # with fewer, one thread idles while another refills a buffer
-_REUSED_BYTES = 31 << 20
 _LEAST_SECONDS_AWAY = 0.02  # that the caller spends on a plan, for a lone thread to be worth starting
 
 
@@ -23,13 +23,12 @@ _LEAST_SECONDS_AWAY = 0.02  # that the caller spends on a plan, for a lone threa
 def running(stream: Stream, num_threads: int, turn: Turn | None = None) -> Iterator[Iterator[list[LaneRows]]]:
     """What the producers read for each plan. With no threads, they work in the caller's. On leaving, none is left."""
     cells = stream.schedule.own_cells
-    bytes(_REUSED_BYTES)  # once it has freed a block this large, glibc keeps the plans' memory for the next ones
     with stream.setup.reader() as reader:
         count = max(1, min(num_threads, len(cells)))
         produced = [Producer(stream, cells[number::count], reader).produce(turn) for number in range(count)]
         if not num_threads:
             arriving = ([found] for found in produced[0])
-        elif num_threads == 1:
+        elif count == 1 and cores.default_threads() == 1:
             arriving = _in_a_thread_once_it_pays(produced[0], reader)
         else:
             arriving = _in_threads(produced, reader)

@@ -12,7 +12,7 @@ from streampack.core import records, tokenized
 from streampack.core.records import MISSING, BadRecord, Record, Texts
 from streampack.core.rows import FlaggedRows
 from streampack.core.tokenized import Ids
-from streampack.core.tokens import ID_MASK, PADDING, SEGMENT, Tokens, are_long, divide_up, lengths_of
+from streampack.core.tokens import ID_MASK, PADDING, SEGMENT, Tokens, are_long, divide_up, gather, lengths_of
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
 
@@ -158,10 +158,9 @@ def positions(rows: np.ndarray) -> np.ndarray:
 def positions_by_run(edges: np.ndarray, width: int, runs: list[slice]) -> Iterator[np.ndarray]:
     lengths = edges[1:] - edges[:-1]
     if are_long(lengths):
-        whole_row = np.arange(width, dtype=np.int64).data
+        whole_row, zeros = np.arange(width, dtype=np.int64), np.zeros_like(lengths)
         for own in places_by_run(edges, width, runs):
-            joined = bytearray().join([whole_row[:length] for length in lengths[own].tolist()])
-            yield np.frombuffer(joined, np.int64).reshape(-1, width)
+            yield gather(whole_row, zeros[own], lengths[own]).reshape(-1, width)
         return
     columns = np.arange(width, dtype=np.min_scalar_type(width))  # which moves the least memory
     first_columns = columns[edges[:-1] % width]
@@ -196,14 +195,14 @@ def narrowed(rows: np.ndarray, batch_size: int, spec: RowSpec) -> tuple[np.ndarr
 
 def split(arrays: Arrays, widths: list[int], batch_size: int) -> Iterator[Arrays]:
     """A run's arrays, as those of each batch."""
-    by_batch = []
-    for array in arrays.values():
+    by_batch = {}
+    for key, array in arrays.items():
         batches = array.reshape(len(widths), batch_size, -1)
         if not array.flags.c_contiguous or array.shape[1] != min(widths):
             batches = [np.ascontiguousarray(own[:, :width]) for own, width in zip(batches, widths, strict=True)]
-        by_batch.append(batches)
-    for own in zip(*by_batch, strict=True):
-        yield dict(zip(arrays, own, strict=True))
+        by_batch[key] = batches
+    for number in range(len(widths)):
+        yield {key: batches[number] for key, batches in by_batch.items()}
 
 
 def attention_mask(rows: np.ndarray) -> np.ndarray:
