@@ -1,45 +1,39 @@
-PYTHON ?= python3
+# The Python that .python-version names, else python3. It is asked from /, where pyenv does not see that file.
+WHICH := -c 'import sys; print(sys.executable)'
+PYTHON ?= $(shell python$(shell cat .python-version) $(WHICH) 2>/dev/null || (cd / && python3 $(WHICH)))
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 # transformers needs tokenizers 0.23, so 1.x is kept beside it for a second run of the tests that it affects.
 TOKENIZERS_1 := $(VENV)/tokenizers-1
 
-AZURITE := $(VENV)/node_modules/.bin/azurite-blob
-
-.PHONY: demo test test-lowest lint
+.PHONY: demo test lint
 
 demo: $(VENV)/.base
 	$(BIN)/python tools/demo.py
 
-test: $(VENV)/.test $(AZURITE)
+test: $(VENV)/.test $(VENV)/.azurite
 	$(BIN)/python -m pytest -n 2 -rs --dist loadgroup
-	PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(BIN)/python -m pytest -n 2 tests/test_tokenizer*.py tests/test_stored.py tests/test_released.py
-
-# The main job, forked workers and HTTP, with every direct dependency at its lower bound.
-test-lowest:
-	$(PYTHON) -m venv $(VENV)-lowest
-	$(PYTHON) tools/lowest.py http parquet hdf5 > $(VENV)-lowest/lowest.txt
-	$(VENV)-lowest/bin/python -m pip install --quiet -r $(VENV)-lowest/lowest.txt pytest hypothesis --editable .
-	$(VENV)-lowest/bin/python -m pytest tests/test_http.py tests/test_released.py
+	PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(BIN)/python -m pytest -n 2 --dist loadgroup \
+		tests/test_tokenizer*.py tests/test_stored.py tests/test_released.py
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-$(BIN)/python:
-	$(PYTHON) -m venv $(VENV)
+$(VENV)/pyvenv.cfg: .python-version
+	"$(PYTHON)" -m venv --clear $(VENV)
 
-$(VENV)/.base: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.base: pyproject.toml $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.test: pyproject.toml $(VENV)/pyvenv.cfg
 	$(INSTALL) --editable '.[test]'
 	$(INSTALL) --no-deps --upgrade --target $(TOKENIZERS_1) 'tokenizers>=1'
 	touch $@
 
-$(AZURITE): | $(BIN)/python
-	if command -v npm >/dev/null; then npm install --silent --no-audit --no-fund --prefix $(VENV) azurite@3.35; \
+$(VENV)/.azurite: $(VENV)/pyvenv.cfg
+	if command -v npm >/dev/null; then npm install --silent --no-audit --no-fund --prefix $(VENV) azurite@latest && touch $@; \
 	else echo "There is no Node.js, so the Azure tests will be skipped."; fi

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
 
+import pytest
 import torch
 
 from streampack import PackedDataset, testing
@@ -24,6 +25,7 @@ GPT2, BERT, ROBERTA = "openai-community/gpt2", "google-bert/bert-base-uncased", 
 MODERNBERT, SMOLLM2 = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
 XLMR, T5 = "FacebookAI/xlm-roberta-base", "google-t5/t5-small"
 WORDS = "the a river stone walks under bright quiet engines of morning café 日本 unbelievable tokenizers we it".split()
+needs_h5py = pytest.mark.skipif(sys.version_info >= (3, 15), reason="h5py has no build for this Python")
 
 
 def make_texts(count, longest=40, seed=0):

@@ -8,7 +8,6 @@ import json
 import re
 from collections import Counter
 from importlib.metadata import distribution
-from os.path import commonprefix
 from pathlib import Path
 
 import pytest
@@ -130,7 +129,8 @@ def check_cell(name, theirs, ours, record):
         if text.startswith(prompt):
             assert theirs.decode(ids[: spans[-1][0]]) == prompt
         else:
-            assert len(theirs.decode(ids[: spans[-1][0]])) >= len(commonprefix([prompt, text]).rpartition("<")[0])
+            shared = next(prompt[:stop] for stop in range(len(prompt), -1, -1) if text.startswith(prompt[:stop]))
+            assert len(theirs.decode(ids[: spans[-1][0]])) >= len(shared.rpartition("<")[0])
     if re.search(r"\{%-?\s*generation", theirs.chat_template) and "uWrong" not in text:
         check_against_marks(theirs, messages, record, ids, spans)
     return "right"

@@ -10,13 +10,23 @@ import sys
 import tarfile
 
 import datasets
-import h5py
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 import zstandard
-from helpers import Integers, check_promises, cli, dataset, documents, global_rows, python, tokens_of, write_jsonl
+from helpers import (
+    Integers,
+    check_promises,
+    cli,
+    dataset,
+    documents,
+    global_rows,
+    needs_h5py,
+    python,
+    tokens_of,
+    write_jsonl,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from writers import RECORDS, TEXTS, WRITERS, jsonl, parquet, table, tar, wet
@@ -234,7 +244,10 @@ def test_ids_in_any_format_get_one_bos_and_eos(saved):
         dataset([[1, 260]])
 
 
+@needs_h5py
 def test_hdf5_rows_are_masked_afresh(tmp_path):
+    import h5py
+
     ids = np.array([[256, *range(60, 60 + n), 9, 70, 257, *[258] * (20 - n)] for n in range(4, 20)])
     with h5py.File(tmp_path / "a.hdf5", "w") as file:
         file.update(input_ids=ids, attention_masks=ids != 258, special_tokens_masks=(ids > 255) | (ids == 9))
@@ -351,7 +364,7 @@ def test_a_bad_record_is_named_or_skipped(saved, line, cause):
         ("a.wet", wet()[:-9], "does not end"),
         ("a.jsonl.gz", b"", "empty"),
         ("a.jsonl", b"", "nothing to train on"),
-        ("a.h5", b"junk", "damaged"),
+        pytest.param("a.h5", b"junk", "damaged", marks=needs_h5py),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import BERT, GPT2, SMOLLM2, cli, dataset, make_texts, through_json, write_jsonl
+from helpers import BERT, GPT2, SMOLLM2, cli, dataset, make_texts, needs_h5py, through_json, write_jsonl
 
 STORED = Path(__file__).parent / "stored" / "v1"
 TEXTS = make_texts(80, longest=12)
@@ -155,7 +155,9 @@ def next_digest(data):
     return found.hexdigest()[:16]
 
 
-@pytest.mark.parametrize("name", streams(STORED, STORED))
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=needs_h5py if name == "hdf5" else ()) for name in streams(STORED, STORED)]
+)
 def test_a_released_state_resumes_the_same_stream(scratch, name):
     stored = json.loads((STORED / "released.json").read_text())[name]
     data = make(STORED, scratch, name)
@@ -194,8 +196,8 @@ def moments(make):
     return found
 
 
-def write_moments(stored, makers):
-    lines = [f"{json.dumps(name)}: {json.dumps(moments(make))}" for name, make in makers.items()]
+def write_moments(stored, by_name):
+    lines = [f"{json.dumps(name)}: {json.dumps(found)}" for name, found in by_name.items()]
     (stored / "released.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
@@ -249,4 +251,5 @@ if __name__ == "__main__":
     write_files(stored / "files")
     with tempfile.TemporaryDirectory() as folder:
         scratch = write_scratch(Path(folder))
-        write_moments(stored, {name: partial(make, stored, scratch, name) for name in streams(stored, scratch)})
+        names = streams(stored, scratch)
+        write_moments(stored, {name: moments(partial(make, stored, scratch, name)) for name in names})

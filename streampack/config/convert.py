@@ -4,17 +4,15 @@ import difflib
 import os
 import re
 from collections.abc import Mapping
-from typing import Any, TypeVar, get_args, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 import msgspec
 import numpy as np
 
 from streampack.errors import ConfigError
 
-T = TypeVar("T", bound=msgspec.Struct)
 
-
-def convert(settings: Mapping[str, Any], schema: type[T], context: str = "") -> T:
+def convert[T: msgspec.Struct](settings: Mapping[str, Any], schema: type[T], context: str = "") -> T:
     """`context` starts each message."""
     known = schema.__struct_fields__
     if unknown := [name for name in settings if name not in known]:

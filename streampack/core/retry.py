@@ -7,14 +7,12 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 from streampack.core import failures
 from streampack.errors import Cancelled, Missing, StorageError, StreampackError
 
 log = logging.getLogger("streampack")
-P = ParamSpec("P")
-T = TypeVar("T")
 
 STALL_SECONDS = 10.0  # a wait this long is logged as a warning
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 20.0
@@ -35,7 +33,7 @@ class Attempts:
         with self._lock:
             self.counts[name] += amount
 
-    def timed(self, stage: str, work: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
+    def timed[**P, T](self, stage: str, work: Callable[P, T], /, *args: P.args, **options: P.kwargs) -> T:
         began = time.perf_counter_ns()
         result = work(*args, **options)
         self.count(stage, time.perf_counter_ns() - began)
@@ -55,13 +53,13 @@ class Retrier:
     options: Mapping[str, Any] = field(default_factory=dict)
     has_succeeded: bool = False
 
-    def call(self, name: Callable[[], str], attempt: Callable[[], T], attempts: Attempts | None = None) -> T:
+    def call[T](self, name: Callable[[], str], attempt: Callable[[], T], attempts: Attempts | None = None) -> T:
         attempts = attempts or Attempts()
         began, pause, forgiven = time.monotonic(), _FIRST_PAUSE, 0.0
         while True:
             try:
                 result = attempt()
-            except (StreampackError, Cancelled):
+            except StreampackError, Cancelled:
                 raise
             except Exception as error:
                 failure = error

@@ -144,7 +144,7 @@ def _is_target(record: Record, ids: np.ndarray, is_real: np.ndarray) -> np.ndarr
 
 def _is_labelled(labels: np.ndarray, ids: np.ndarray, is_real: np.ndarray) -> np.ndarray:
     # Some writers shift them, so that each token's label is the next token.
-    for aligned in (labels, np.append(-1, labels[:-1])):
+    for aligned in (labels, np.concatenate([[-1], labels[:-1]])):
         is_labelled = (aligned >= 0) & is_real
         if (aligned[is_labelled] == ids[is_labelled]).all():
             return np.asarray(is_labelled)

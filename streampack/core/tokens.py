@@ -35,7 +35,7 @@ class Tokens:
         self.ids, self.offsets = ids, offsets
 
     @staticmethod
-    def join(sequences: Sequence[np.ndarray]) -> "Tokens":
+    def join(sequences: Sequence[np.ndarray]) -> Tokens:
         ids = np.concatenate(sequences or [np.empty(0)], dtype=np.uint32, casting="unsafe")
         return Tokens(ids, offsets_of(lengths_of(sequences)))
 
@@ -46,11 +46,11 @@ class Tokens:
     def split(self) -> list[np.ndarray]:
         return [self.ids[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
-    def after_empty_ones(self) -> "Tokens":
+    def after_empty_ones(self) -> Tokens:
         """Every second sequence, where the one before each is empty."""
         return Tokens(self.ids, self.offsets[::2])
 
-    def only(self, ids: np.ndarray, lengths: np.ndarray) -> "Tokens":
+    def only(self, ids: np.ndarray, lengths: np.ndarray) -> Tokens:
         """These ids as the sequences' own, less the sequences that have none."""
         kept = Tokens(ids, offsets_of(lengths[lengths > 0]))
         kept.cuts = self.cuts

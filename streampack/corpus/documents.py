@@ -46,7 +46,7 @@ class DocumentChunk(NamedTuple):
     counts: Counter[str]
 
     @staticmethod
-    def join(chunks: list["DocumentChunk"]) -> "DocumentChunk":
+    def join(chunks: list[DocumentChunk]) -> DocumentChunk:
         """Empties `chunks`, so that nothing else holds their documents."""
         none = np.empty(0, np.int64)
         sizes = np.concatenate([none, *(chunk.sizes for chunk in chunks)])
@@ -152,7 +152,7 @@ class Documents:
             return None
         try:
             return self.to_documents(chunk, reading.text_field)
-        except (KeyError, TypeError, AttributeError, UnicodeError, BadRecord):
+        except KeyError, TypeError, AttributeError, UnicodeError, BadRecord:
             return None
 
     def _one_by_one(

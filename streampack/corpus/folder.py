@@ -149,7 +149,7 @@ class Folder:
         file = self._files[path]
         try:
             return list(json.loads(self._store.read_whole(file.path))[key])
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise DataError(f"{file.name} is damaged: it does not list its {key}. Restore it.") from None
 
     def _refuse_unfinished(self, files: dict[str, File], is_glob: bool) -> None:

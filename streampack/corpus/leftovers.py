@@ -119,7 +119,7 @@ def _is_description(file: File, text_field: str) -> bool:
     text = file.store.read_whole(file.path).decode("utf-8-sig", "replace").strip()
     try:
         value, stop = json.JSONDecoder().raw_decode(text)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return has_usual_name and f'"{text_field}"' not in text
     lists = [value] if isinstance(value, list) else list(value.values()) if isinstance(value, dict) else []
     first_objects = [found[0] for found in lists if isinstance(found, list) and found and isinstance(found[0], dict)]

@@ -7,8 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fsspec.utils import glob_translate
-
 from streampack.errors import ConfigError
 from streampack.storage import File, Store
 
@@ -46,7 +44,7 @@ def files_matching(store: Store, root: str, rest: str) -> dict[str, File]:
         matches = store.retry(root, lambda: store.fs.glob(pattern, detail=True))
     elif is_recursive:
         # fsspec's glob follows no link, and Python's follows them round in circles.
-        below, start = re.compile(_translated(rest)), len(store.join(root, ""))
+        below, start = glob_pattern(rest), len(store.join(root, ""))
         matches = files_under(store, root) if os.path.isdir(root) else {}
         matches = {path: file for path, file in matches.items() if below.match(path[start:])}
     else:
@@ -57,11 +55,10 @@ def files_matching(store: Store, root: str, rest: str) -> dict[str, File]:
     return matches if store.is_local and is_recursive else _files(store, matches, descend=not is_recursive)
 
 
-def _translated(pattern: str) -> str:
-    try:
-        return str(glob_translate(pattern))
-    except ValueError as error:
-        raise ConfigError(f"{pattern}: {error}") from None
+def glob_pattern(pattern: str) -> re.Pattern[str]:
+    if any("**" in part and part != "**" for part in pattern.split("/")):  # Python would read it as one `*`
+        raise ConfigError(f"{pattern}: `**` must be a whole part of the path, as in data/**/*.jsonl")
+    return re.compile(glob.translate(pattern, recursive=True, include_hidden=True, seps="/"))
 
 
 def _files(store: Store, entries: Entries, descend: bool) -> dict[str, File]:

@@ -23,7 +23,7 @@ class _Share:
     formats: list[type[Format]]
 
     @classmethod
-    def find(cls, name: str, config: SourceConfig) -> "_Share | None":
+    def find(cls, name: str, config: SourceConfig) -> _Share | None:
         try:
             if str(config.path).startswith(SYNTHETIC):
                 return cls(name, config, {config.path: config.path}, split_interval(config, False, False), [])

@@ -76,7 +76,7 @@ class Units:
         index = self.input_number(number)
         return self.inputs[index], self._unit_at(self._positions[number]) - int(self._firsts[index])
 
-    def only(self, numbers: range) -> "Units":
+    def only(self, numbers: range) -> Units:
         """A copy that can find just these units, and is small enough to send to another process."""
         needed = slice(self.input_number(numbers[0]), self.input_number(numbers[-1]) + 1)
         fewer = copy(self)

@@ -113,7 +113,7 @@ class Condition:
             if self._name in _ORDERINGS:
                 return self._is_in_order(value)
             return self._matches(value) == (self._name in ("==", "in"))
-        except (ValueError, ArithmeticError):
+        except ValueError, ArithmeticError:
             # One odd cell may be skipped as a bad record. Any other type of value would be the whole column's.
             error = BadRecord if isinstance(value, str) else DataError
             condition = f"{self._field} {self._name} {self._operand!r:.200}"

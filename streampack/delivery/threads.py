@@ -36,7 +36,7 @@ def running(stream: Stream, num_threads: int, turn: Turn | None = None) -> Itera
             yield arriving
 
 
-def _in_a_thread_once_it_pays(produced: Iterator[LaneRows], reader: Reader) -> Generator[list[LaneRows], None, None]:
+def _in_a_thread_once_it_pays(produced: Iterator[LaneRows], reader: Reader) -> Generator[list[LaneRows]]:
     """For a caller that does nothing but take batches, a thread on the same core is only a cost."""
     for found in produced:
         given_at = perf_counter()
@@ -46,7 +46,7 @@ def _in_a_thread_once_it_pays(produced: Iterator[LaneRows], reader: Reader) -> G
     yield from _in_threads([produced], reader)
 
 
-def _in_threads(produced: list[Iterator[LaneRows]], reader: Reader) -> Generator[list[LaneRows], None, None]:
+def _in_threads(produced: list[Iterator[LaneRows]], reader: Reader) -> Generator[list[LaneRows]]:
     ahead = _PLANS_AHEAD_TOGETHER if len(produced) > 1 else _PLANS_AHEAD
     threads = [_Thread(own, reader, ahead) for own in produced]
     try:
@@ -69,12 +69,13 @@ class _Thread(threading.Thread):
         atexit.register(self.stop)
 
     def run(self) -> None:
-        try:
-            for found in self._produced:
-                self._reader.check()
-                self._ready.put(found)
-        except BaseException as error:
-            self._ready.put(error)
+        with suppress(queue.ShutDown):
+            try:
+                for found in self._produced:
+                    self._reader.check()
+                    self._ready.put(found)
+            except BaseException as error:
+                self._ready.put(error)
 
     def take(self) -> LaneRows:
         found = self._ready.get()
@@ -85,9 +86,7 @@ class _Thread(threading.Thread):
     def stop(self) -> None:
         atexit.unregister(self.stop)
         self._reader.cancelled.set()
+        self._ready.shutdown(immediate=True)
         # The collector may end an iteration from any thread, this one included.
-        while self.is_alive() and self is not threading.current_thread():
-            with suppress(queue.Empty):
-                while True:
-                    self._ready.get_nowait()
-            self.join(0.01)
+        if self.is_alive() and self is not threading.current_thread():
+            self.join()

@@ -8,17 +8,12 @@ import bz2
 import io
 import lzma
 import re
-import sys
 from collections.abc import Callable
+from compression import zstd
 from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 from isal import igzip, isal_zlib  # three times as fast as zlib
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 DAMAGE: tuple[Any, ...] = (EOFError, OSError, isal_zlib.error, lzma.LZMAError, zstd.ZstdError)
 MAGIC_BYTES = 10  # enough to tell the compressions apart

@@ -27,7 +27,7 @@ _SECOND_LINE = re.compile(rb"\S[ \t]*[\r\n]\s*\S")
 def parse_record(line: bytes) -> Record | BadRecord | None:
     try:
         return _decode(line)
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         pass
     try:
         text = records.decoded(line, "utf-8").removeprefix("\ufeff")  # files joined by `cat` have one at each joint
@@ -113,7 +113,7 @@ class Json(_Lines):
                 for element, _ in text.elements():
                     if found is None and self._is_record(key, element):
                         found = key
-        except (ValueError, RecursionError):  # where the head ends
+        except ValueError, RecursionError:  # where the head ends
             return found
         return None if text.peek() else found
 
@@ -180,6 +180,6 @@ def _has_value_on_first_line(head: bytes) -> bool:
         return False
     try:
         lenient.decode(head[: found.start() + 1].decode("utf-8-sig", "replace"))
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return False
     return True

@@ -108,7 +108,7 @@ class SyntheticOptions(msgspec.Struct, forbid_unknown_fields=True):
     device: str | None = None
 
     @classmethod
-    def parse(cls, url: str) -> "SyntheticOptions":
+    def parse(cls, url: str) -> SyntheticOptions:
         return convert(dict(parse_qsl(url.removeprefix(SYNTHETIC).lstrip("?"))), cls, "synthetic://: ")
 
 

@@ -4,7 +4,6 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice, pairwise, repeat
-from typing import TypeVar
 
 import numpy as np
 
@@ -16,8 +15,6 @@ from streampack.corpus.stripes import WHOLE, Stripe
 from streampack.lanes.shared_unit import shared_chunks
 from streampack.lanes.source import Source
 from streampack.storage import Reader
-
-T = TypeVar("T")
 
 _EVEN_GROUP_BUFFERS = 4  # a group of even units is one buffer, unless it holds this many times what was planned
 _LEAST_CHUNK_BYTES = 4 << 10  # what a chunk counts for at least, so that a strict filter cannot hold up a buffer
@@ -122,7 +119,7 @@ def cut_into_slices(
     return slices
 
 
-def _side_by_side(units: Iterable[Iterator[T]], width: int) -> Iterator[T]:
+def _side_by_side[T](units: Iterable[Iterator[T]], width: int) -> Iterator[T]:
     """A chunk from each of `width` units in rotation. As one ends, the next takes its place."""
     waiting = iter(units)
     reading = deque(islice(waiting, width))

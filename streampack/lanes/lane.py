@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from itertools import count, islice
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import msgspec
 import numpy as np
@@ -32,7 +32,6 @@ from streampack.lanes.stages import Course, StageAt
 from streampack.packing.base import PackContext, Packed, TooLong
 from streampack.storage import Reader
 
-T = TypeVar("T")
 _MOST_FRUITLESS_RECORDS = 10_000_000
 _LEAST_PAIRED_SLICES = 8  # in a buffer
 
@@ -78,7 +77,7 @@ class Lanes:
     stage_at: StageAt
 
     @classmethod
-    def like(cls, lanes: "Lanes") -> Self:
+    def like(cls, lanes: Lanes) -> Self:
         """The same lanes, as a subclass that watches them."""
         return cls(**{own.name: getattr(lanes, own.name) for own in fields(Lanes)})
 
@@ -303,7 +302,7 @@ def _at_least(shuffled: Iterator[_Shuffled], held: list[_Shuffled], num_bytes: i
     return parts
 
 
-def _one_ahead(items: Iterator[T]) -> Iterator[T]:
+def _one_ahead[T](items: Iterator[T]) -> Iterator[T]:
     def follow(ahead: list[T]) -> Iterator[T]:
         while ahead:
             ahead.extend(islice(items, 1))

@@ -40,7 +40,7 @@ class Recipe:
     @classmethod
     def fit(
         cls, config: Config, tokenizer: Tokenizer, source: SourceConfig | None, packing: Packing, seq_len: int
-    ) -> "Recipe":
+    ) -> Recipe:
         """`packing` and `seq_len` are the stream's at some step. With no source, it is the stream's own recipe."""
         objective = _objective_of(source, config.objective)
         own_packing = source.packing if source else None

@@ -36,7 +36,7 @@ def size_of(source: Source, num_bytes: int, reader: Reader) -> Size:
             return unsampled_size(source)
         tokens, _ = recipe.tokenize(chunk.documents, chunk.counts)
         ticks = len(recipe.packing.pack(tokens, recipe.spec, PackContext(Counter()))) if tokens.offsets[-1] else 0
-    except (DataError, Missing, TooLong):
+    except DataError, Missing, TooLong:
         return unsampled_size(source)
     return Size(max(1, ticks / recipe.ticks_per_row * recipe.spec.seq_len / share), is_sampled=True)
 

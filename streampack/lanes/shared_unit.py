@@ -13,7 +13,7 @@ Open = Callable[[], Iterator[RawChunk]]
 _CHUNKS_PER_LANE = 24  # that may be held for those behind: about a buffer and a half for each
 _MOST_CHUNKS = 1100
 
-_open_units: WeakValueDictionary[Hashable, "_SharedUnit"] = WeakValueDictionary()
+_open_units: WeakValueDictionary[Hashable, _SharedUnit] = WeakValueDictionary()
 
 
 def shared_chunks(key: Hashable, open_unit: Open) -> Iterator[RawChunk]:

@@ -39,7 +39,7 @@ class Source:
         checksum_bytes: float,
         later: Filters,
         reader: Reader,
-    ) -> "Source":
+    ) -> Source:
         """It is known by every byte if it has at most `checksum_bytes`, and else by samples. Phases add `later`."""
         path, objective, tokenizer = config.path, recipe.objective, recipe.tokenizer
         if isinstance(path, str) and path.startswith(SYNTHETIC):

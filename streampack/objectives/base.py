@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise, starmap
 from typing import Any, ClassVar
 
 import msgspec
@@ -172,7 +172,7 @@ def positions_by_run(edges: np.ndarray, width: int, runs: list[slice]) -> Iterat
 def places_by_run(places: np.ndarray, width: int, runs: list[slice]) -> Iterator[slice]:
     """Which of these sorted places in the flattened rows each run has."""
     stops = places.searchsorted([run.stop * width for run in runs]).tolist()
-    return map(slice, [0, *stops], stops)
+    return starmap(slice, pairwise([0, *stops]))
 
 
 def segment_numbers(rows: np.ndarray) -> np.ndarray:

@@ -71,7 +71,7 @@ class Classify(Objective, tag="classify", frozen=True):
         texts = list(map(itemgetter(text_field), chunk))
         if not isinstance(chunk, Undecoded):
             texts = list(map(str.encode, texts))
-        return list(map(add, map(heads.__getitem__, labels), texts)) if all(texts) else None
+        return list(map(add, map(heads.__getitem__, labels), texts, strict=True)) if all(texts) else None
 
     def _label(self, value: Any) -> bytes:
         if self.labels:
@@ -87,7 +87,7 @@ class Classify(Objective, tag="classify", frozen=True):
                 return struct.pack("<f", number)
             if number.is_integer() and number >= 0:
                 return struct.pack("<i", int(number))
-        except (ValueError, OverflowError, struct.error):
+        except ValueError, OverflowError, struct.error:
             pass
         raise BadRecord(f"the label {value!r} is no class number; name the classes in `labels`, or set `regression`")
 

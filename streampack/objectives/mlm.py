@@ -95,7 +95,7 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         window = tokenizer.local_attention if self.local_attention is None else self.local_attention
         return {"full_attention": None, "sliding_attention": window // 2} if window else {}
 
-    def _select(self, bits: np.ndarray, rows: np.ndarray, ids: np.ndarray, words: "_Vocabulary") -> np.ndarray:
+    def _select(self, bits: np.ndarray, rows: np.ndarray, ids: np.ndarray, words: _Vocabulary) -> np.ndarray:
         if self.unit == "token":
             return bits < _threshold(self.probability)
         columns = np.arange(rows.shape[1], dtype=np.int32)

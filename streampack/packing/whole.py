@@ -37,7 +37,7 @@ class Pieces(NamedTuple):
     documents: np.ndarray
     is_first: np.ndarray  # of its document
 
-    def take(self, chosen: np.ndarray) -> "Pieces":
+    def take(self, chosen: np.ndarray) -> Pieces:
         return Pieces(*(column[chosen] for column in self))
 
 

@@ -1,7 +1,5 @@
 """Shared memory between a dataset and its copies in DataLoader workers, which see nothing else change."""
 
-from typing import Any
-
 import msgspec
 import numpy as np
 import torch
@@ -10,10 +8,10 @@ from streampack.errors import StateError
 from streampack.runtime.shared_memory import lack_of_shared_memory, try_to_share
 from streampack.schedule.state import State
 
-_HEADER_BYTES = 24
+_HEADER_BYTES = 32
 _CURSOR_BYTES = 128
 _SPARE_BYTES = 1 << 20  # for a state that has more lanes than the dataset began with
-_NUMBER, _SIZE, _WORKERS_RAN = range(3)
+_NUMBER, _SIZE, _WORKERS_RAN, _OWN_CODE = range(4)
 
 
 class Mailbox:
@@ -21,15 +19,16 @@ class Mailbox:
 
     def __init__(self, num_lanes: int) -> None:
         num_bytes = _SPARE_BYTES + _CURSOR_BYTES * num_lanes
-        self.__setstate__({"_memory": torch.zeros(_HEADER_BYTES + num_bytes, dtype=torch.uint8)})
+        self.__setstate__(torch.zeros(_HEADER_BYTES + num_bytes, dtype=torch.uint8))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"_memory": self._memory}
+    def __getstate__(self) -> torch.Tensor | np.ndarray:
+        # To send a tensor, torch would move it to shared memory, for which there was no room.
+        return self._memory if self._is_shared else self._memory.numpy()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._memory: torch.Tensor = state["_memory"]
-        self._is_shared = try_to_share(self._memory)
-        self._header = memoryview(self._memory.numpy()[:_HEADER_BYTES]).cast("q")
+    def __setstate__(self, memory: torch.Tensor | np.ndarray) -> None:
+        self._memory = torch.as_tensor(memory)
+        self._is_shared = isinstance(memory, torch.Tensor) and try_to_share(memory)
+        self._header = memoryview(self._memory.numpy()[:_HEADER_BYTES]).cast("Q")
 
     def require_shared(self) -> None:
         if not self._is_shared:
@@ -47,6 +46,15 @@ class Mailbox:
     @have_workers_run.setter
     def have_workers_run(self, value: bool) -> None:
         self._header[_WORKERS_RAN] = value
+
+    @property
+    def own_code_results(self) -> int:
+        """A fingerprint of what the user's own code gave when the parent last tried it."""
+        return self._header[_OWN_CODE]
+
+    @own_code_results.setter
+    def own_code_results(self, value: int) -> None:
+        self._header[_OWN_CODE] = value
 
     def post(self, state: State) -> None:
         data = np.frombuffer(msgspec.msgpack.encode(state), np.uint8)

@@ -1,6 +1,7 @@
 """Where a dataset stands in its stream. The dataset, its loaders and the trainers' edges all work through this."""
 
 import atexit
+import pickle
 import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from itertools import chain
 from typing import Any
 
+import cloudpickle
 from msgspec.structs import replace
 from torch.utils.data import get_worker_info
 
@@ -19,7 +21,7 @@ from streampack.delivery.deliver import deliveries
 from streampack.delivery.produce import LaneRows
 from streampack.delivery.progress import Progress
 from streampack.errors import ConfigError, StateError
-from streampack.runtime import held, ranks
+from streampack.runtime import held, own_code, ranks
 from streampack.runtime.batches import delivered_batches
 from streampack.runtime.mailbox import Mailbox
 from streampack.schedule import state
@@ -33,7 +35,7 @@ from streampack.schedule.stream import Stream
 Producing = Callable[[Stream], AbstractContextManager[Iterator[list[LaneRows]]]]
 
 _REUSED_BYTES = 31 << 20
-_running: weakref.WeakSet[Generator[Batch, None, None]] = weakref.WeakSet()
+_running: weakref.WeakSet[Generator[Batch]] = weakref.WeakSet()
 
 
 @atexit.register
@@ -58,6 +60,7 @@ class Playhead:
         config.process_group = config.tokenizer = None
         stream = Stream(self.setup, self.setup.beginning())
         self.mailbox = Mailbox(len(stream.schedule.cells))
+        self.try_own_code()
         self.start_at(stream)
         self.held = held.hold(stream)
         self._has_warned = False
@@ -76,8 +79,13 @@ class Playhead:
         """That of the next iteration."""
         return self.progress.stream
 
+    def try_own_code(self) -> None:
+        """In the parent, note what the user's own code gives now, for workers to compare theirs with."""
+        self.mailbox.own_code_results = own_code.results(self.setup)
+
     def catch_up(self) -> Stream:
         """In a worker, go to where the parent's next iteration starts now."""
+        own_code.require_results(self.setup, self.mailbox.own_code_results)
         if self._seen != self.mailbox.number:
             self._seen = self.mailbox.number
             self.progress = Progress(Stream(self.setup, self.mailbox.read()))
@@ -147,12 +155,12 @@ class Playhead:
                 else:
                     self._has_finished = True
 
-    def batches(self, producing: Producing, turn: Turn | None = None) -> Generator[Batch, None, None]:
+    def batches(self, producing: Producing, turn: Turn | None = None) -> Generator[Batch]:
         batches = self._batches(self.progress, producing, turn)
         _running.add(batches)
         return batches
 
-    def _batches(self, progress: Progress, producing: Producing, turn: Turn | None) -> Generator[Batch, None, None]:
+    def _batches(self, progress: Progress, producing: Producing, turn: Turn | None) -> Generator[Batch]:
         stream = progress.stream
         self.setup.check_phases(stream.start)
         with ExitStack() as running:
@@ -175,4 +183,16 @@ class Playhead:
 
     def __getstate__(self) -> dict[str, Any]:
         self.confirm_position()  # a spawned worker could not
-        return {**vars(self), "_process_group": None, "progress": Progress(self.stream)}
+        self.try_own_code()
+        values = {**vars(self), "_process_group": None, "progress": Progress(self.stream)}
+        del values["mailbox"]  # only the pickler that starts a worker can share memory
+        try:
+            # Lambdas and the script's functions go by value, with the present values of the globals that they read.
+            return {"mailbox": self.mailbox, "by_value": cloudpickle.dumps(values)}
+        except pickle.PicklingError, TypeError, RuntimeError:  # a worker that imports the script may still find them
+            return {"mailbox": self.mailbox, **values}
+
+    def __setstate__(self, values: dict[str, Any]) -> None:
+        if by_value := values.pop("by_value", None):
+            values.update(pickle.loads(by_value))
+        vars(self).update(values)

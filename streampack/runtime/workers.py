@@ -6,6 +6,9 @@ knows every cursor, no lane is run twice, and little has to cross between proces
 
 import errno
 import logging
+import multiprocessing
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -33,25 +36,31 @@ class Workers:
     def __init__(self, playhead: Playhead, count: int, options: dict[str, Any]) -> None:
         playhead.mailbox.require_shared()
         ahead = options.get("prefetch_factor") or _PLANS_AHEAD
+        self._playhead = playhead
         self._count = count
         # One tray for each plan that a worker may have on its way, and for those being read and written.
         self._trays = _Trays(count, ahead + 2)
         self._running: Any = None
+        context = options.get("multiprocessing_context") or _start_method()
         self._loader = DataLoader(
             _InWorker(playhead, self._trays),
             batch_size=None,
             num_workers=count,
             collate_fn=_unchanged,
             generator=torch.Generator(),  # so that starting workers does not move the trainer's random state
-            **{**options, "prefetch_factor": ahead},
+            **{**options, "prefetch_factor": ahead, "multiprocessing_context": context},
         )
 
     @contextmanager
     def producing(self, stream: Stream) -> Iterator[Iterator[list[LaneRows]]]:
         num_busy = min(self._count, len(stream.schedule.own_cells))
         self._stop(self._running)
+        self._playhead.try_own_code()
         try:
-            running = self._running = iter(self._loader)
+            with warnings.catch_warnings():
+                # A worker runs only lanes, which make their locks, engines and connections anew after a fork.
+                warnings.filterwarnings("ignore", "This process .* is multi-threaded", DeprecationWarning)
+                running = self._running = iter(self._loader)
         except OSError as error:  # its queues' locks are in shared memory too
             raise lack_of_shared_memory() if error.errno == errno.ENOSPC else error from None
         try:
@@ -67,6 +76,12 @@ class Workers:
         """Now, not when it is collected: a traceback may keep it. Persistent workers stay."""
         if running is not None and running is not self._loader._iterator:
             running._shutdown_workers()
+
+
+def _start_method() -> str | None:
+    """Linux forks, unless the program chose spawn. Forkserver, Python's default, would run the script again."""
+    is_spawning = multiprocessing.get_start_method(allow_none=True) == "spawn"
+    return "fork" if sys.platform == "linux" and not is_spawning else None
 
 
 class _Sent(NamedTuple):

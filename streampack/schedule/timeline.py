@@ -23,7 +23,7 @@ class StepShape(NamedTuple):
     global_batch_size: int
     seq_len: int
 
-    def is_like(self, other: "StepShape") -> bool:
+    def is_like(self, other: StepShape) -> bool:
         return (self.global_batch_size, self.seq_len) == (other.global_batch_size, other.seq_len)
 
 

@@ -1,7 +1,6 @@
 """Plan the sharder's tasks from the input and the options alone, so the output never depends on who ran them."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +11,6 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from fsspec.utils import glob_translate
 from tqdm import tqdm
 
 from streampack.config import Reading
@@ -20,6 +18,7 @@ from streampack.core import keyed
 from streampack.corpus import Documents, Units, find_inputs
 from streampack.corpus.documents import check_mostly_good, nothing_kept
 from streampack.corpus.fingerprint import reading_fingerprint
+from streampack.corpus.listing import glob_pattern
 from streampack.errors import ConfigError, Missing
 from streampack.formats import Format
 from streampack.sharder.executors import Runner, Tasks, in_process, runner
@@ -97,7 +96,7 @@ def _refuse_overlap(inputs: Sequence[str], store: Store, folder: str) -> None:
     for pattern in inputs:
         if (pattern.partition("://")[0] if "://" in pattern else "file") == store.protocol:
             path = resolved(store.path(pattern))
-            covers = any(path == str(p) or re.match(glob_translate(path), str(p)) for p in (written, *written.parents))
+            covers = any(path == str(p) or glob_pattern(path).match(str(p)) for p in (written, *written.parents))
             if covers or PurePosixPath(path).is_relative_to(written.parent):
                 raise ConfigError(
                     f"the output {store.name(folder)} overlaps the input {store.name(path)}, and would be read "

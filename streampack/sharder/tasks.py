@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,7 +26,6 @@ from streampack.shards import blocks, frames
 from streampack.shards.manifest import WORK_FOLDER, ShardEntry
 from streampack.storage import File, Reader, Store
 
-T = TypeVar("T")
 SECTIONS = 256
 _UNITS_AHEAD = 16
 _SAMPLE_OVERHEAD_BYTES = 100  # what Python spends on holding one
@@ -69,10 +68,10 @@ class Workspace:
     def path(self, name: str) -> str:
         return self.store.join(self.folder, f"{WORK_FOLDER}/{name}")
 
-    def once(self, name: str, kind: type[T], work: Callable[[], T]) -> T:
+    def once[T](self, name: str, kind: type[T], work: Callable[[], T]) -> T:
         try:
             return msgspec.json.decode(self.store.read_whole(self.path(f"{name}.done")), type=kind)
-        except (Missing, msgspec.DecodeError):
+        except Missing, msgspec.DecodeError:
             pass
         result = work()
         self.store.write(self.path(f"{name}.done"), msgspec.json.encode(result))

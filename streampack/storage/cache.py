@@ -56,7 +56,7 @@ class Cache:
         ledger = self._folder / "ledger"
         try:
             used = int(ledger.read_bytes())
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             used = self._limit_bytes
         if not 0 <= used <= self._limit_bytes - num_bytes:
             used = self._sweep(self._limit_bytes * _KEPT_SHARE - num_bytes)

@@ -6,15 +6,13 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from streampack.core.retry import Attempts
 from streampack.errors import Cancelled
 from streampack.storage.cache import Cache
 from streampack.storage.ranges import CONCURRENT_REQUESTS
 from streampack.storage.store import File
-
-T = TypeVar("T")
 
 _AHEAD_BYTES = 128 << 20  # shared by all the files that are read from start to end
 _REMEMBERED = 1024
@@ -29,7 +27,7 @@ class _Once:
         self._lock = threading.Lock()
         self.made: list[Any] = []
 
-    def get(self, make: Callable[[], T]) -> T:
+    def get[T](self, make: Callable[[], T]) -> T:
         with self._lock:
             if not self.made:
                 self.made.append(make())
@@ -59,7 +57,7 @@ class Reader(Attempts):
             sent.cancel()
         self._pool.shutdown(cancel_futures=True)
 
-    def sibling(self) -> "Reader":
+    def sibling(self) -> Reader:
         """With the same cache, and counts of its own."""
         return Reader(self._cache)
 
@@ -113,7 +111,7 @@ class Reader(Attempts):
 
         return result
 
-    def ahead(self, file: File, fetch: Callable[[], T]) -> Callable[[], T]:
+    def ahead[T](self, file: File, fetch: Callable[[], T]) -> Callable[[], T]:
         """The same for any work on a file, at the price of a thread."""
         if file.store.is_local or file.store.is_archive:  # an archive's member is best read in order
             return fetch
@@ -124,7 +122,7 @@ class Reader(Attempts):
         once = self._remembered.get(key)
         return once.made[0] if once and once.made else None
 
-    def map(self, work: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
+    def map[T](self, work: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
         """Long work that uses this reader, in threads that an error or Ctrl-C stops promptly."""
         pool = ThreadPoolExecutor(max(1, threads), "streampack-work")
         try:
@@ -135,7 +133,7 @@ class Reader(Attempts):
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def remember(self, key: Hashable, make: Callable[[], T]) -> T:
+    def remember[T](self, key: Hashable, make: Callable[[], T]) -> T:
         """A file's index, which is kept while it is in use."""
         with self._lock:
             once = self._remembered.setdefault(key, _Once())

@@ -10,7 +10,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import fsspec
 
@@ -22,7 +22,6 @@ from streampack.storage.archive import OpenMembers
 from streampack.storage.ranges import CLIENTS, CONCURRENT_REQUESTS, Range, from_http
 
 log = logging.getLogger("streampack")
-T = TypeVar("T")
 
 LFS_POINTER_SIZES = range(120, 160)
 _VERSION_KEYS = ("ETag", "generation", "etag", "blob_id", "CRC", "mtime", "LastModified", "created")
@@ -36,7 +35,7 @@ _turns: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}  # each process 
 class File:
     """A file as it was when it was listed."""
 
-    store: "Store"
+    store: Store
     path: str = field(repr=False)
     size: int
     version: str | None  # changes when the file is replaced; None where checksums guard it instead
@@ -162,13 +161,13 @@ class Store:
         encoding = info.get("contentEncoding") or (info.get("content_settings") or {}).get("content_encoding")
         return File(self, path, info["size"], _version(info), encoding or "")
 
-    def request(self, file: File, start: int, stop: int) -> "Future[Range] | None":
+    def request(self, file: File, start: int, stop: int) -> Future[Range] | None:
         """Send the first try of a read, if that takes no thread. `read` takes up the reply."""
         if self._client is None or file.encoding or start >= stop:
             return None
         return self._submit(partial(self._client.read, self.fs, file.path, start, stop))
 
-    def read(self, file: File, start: int, stop: int, attempts: Attempts, sent: "Future[Range] | None" = None) -> bytes:
+    def read(self, file: File, start: int, stop: int, attempts: Attempts, sent: Future[Range] | None = None) -> bytes:
         def attempt() -> bytes:
             nonlocal sent
             first, sent = sent, None
@@ -201,7 +200,7 @@ class Store:
             raise Missing(f"{self.name(path)} is a folder")
         return self.read(file, 0, file.size, Attempts())
 
-    def _read_once(self, file: File, start: int, stop: int, attempts: Attempts, sent: "Future[Range] | None") -> Range:
+    def _read_once(self, file: File, start: int, stop: int, attempts: Attempts, sent: Future[Range] | None) -> Range:
         if self.is_local:
             return _read_local(file, start, stop)
         if self.is_archive:
@@ -236,7 +235,7 @@ class Store:
 
         self.retry(path, attempt)
 
-    def retry(self, path: str, attempt: Callable[[], T], attempts: Attempts | None = None) -> T:
+    def retry[T](self, path: str, attempt: Callable[[], T], attempts: Attempts | None = None) -> T:
         return self._retrier.call(partial(self.name, path), attempt, attempts)
 
     def _call(self, attempts: Attempts, method: str, path: str, **options: Any) -> Any:
@@ -244,7 +243,7 @@ class Store:
             return getattr(self.fs, method)(path, **options)
         return self._await(self._submit(partial(getattr(self.fs, f"_{method}"), path, **options)), path, attempts)
 
-    def _submit(self, call: Callable[[], Awaitable[T]]) -> "Future[T]":
+    def _submit[T](self, call: Callable[[], Awaitable[T]]) -> Future[T]:
         loop = self.fs.loop
         if loop not in _turns:
             _turns[loop] = asyncio.Semaphore(CONCURRENT_REQUESTS)
@@ -255,7 +254,7 @@ class Store:
 
         return asyncio.run_coroutine_threadsafe(in_turn(), loop)
 
-    def _await(self, running: "Future[T]", path: str, attempts: Attempts) -> T:
+    def _await[T](self, running: Future[T], path: str, attempts: Attempts) -> T:
         began = warned = time.monotonic()
         try:
             while not running.done():

@@ -68,7 +68,7 @@ class Accelerator:
         _live.add(self)
 
     @classmethod
-    def tried(cls, kind: type[FastEngine], prepared: Prepared, expected: list[list[int]]) -> "Accelerator | None":
+    def tried(cls, kind: type[FastEngine], prepared: Prepared, expected: list[list[int]]) -> Accelerator | None:
         """None unless it gives `expected` for the probes. Raises ImportError if its library is missing."""
         try:
             engine = kind(prepared.recipe)

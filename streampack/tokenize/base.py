@@ -37,7 +37,7 @@ PROBES = (
     b" ",
 )
 
-_live: weakref.WeakSet["Tokenizer"] = weakref.WeakSet()
+_live: weakref.WeakSet[Tokenizer] = weakref.WeakSet()
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Tokenizer(ABC):
     home: int  # the process that loaded it
     serial: int
     engine: str
-    accelerator: "Accelerator | None" = None
+    accelerator: Accelerator | None = None
     hint = ""  # how to get a faster engine, if there is one
     size: int  # one more than the largest id
     controls: dict[str, int]  # tokens that no text may produce
@@ -78,7 +78,7 @@ class Tokenizer(ABC):
         return tokenizer
 
     @staticmethod
-    def by_serial(serial: int) -> "Tokenizer | None":
+    def by_serial(serial: int) -> Tokenizer | None:
         return next((tokenizer for tokenizer in list(_live) if tokenizer.serial == serial), None)
 
     @abstractmethod

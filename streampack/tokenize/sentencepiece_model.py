@@ -29,7 +29,7 @@ class SentencePieceTokenizer(Tokenizer):
         self._processor = processor = library.SentencePieceProcessor()  # our own, which neither samples nor frames
         try:
             processor.load_from_serialized_proto(model)
-        except (RuntimeError, OSError, ValueError):
+        except RuntimeError, OSError, ValueError:
             raise ConfigError(
                 f"tokenizer: {source!s:.200} is not a SentencePiece model. If it lists ranks, as Llama 3's does, "
                 "give the tokenizer.json beside it, or a `tiktoken.Encoding`."

@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from os.path import commonprefix
 from typing import Any
 
 from streampack.errors import ConfigError
@@ -74,7 +73,7 @@ class Habits:
         except Refused as error:
             raise ConfigError(str(error)) from None
         unprompted, prompted = (self._render([question], prompts) for prompts in (False, True))
-        prompt = prompted[len(commonprefix([unprompted, prompted])) :]
+        prompt = prompted[len(shared_start(unprompted, prompted)) :]
         if not prompt and alone.startswith(prompted):
             header = alone[len(prompted) :].partition(_ANSWER)[0]
             self.header = header if header.strip() else ""
@@ -93,10 +92,10 @@ class Habits:
     def _closing(self, after_last: str, after_earlier: str, between: str = "") -> list[str]:
         """The control tokens that follow a turn whether or not another does."""
         if between.strip():  # some always end with the start of a further answer
-            shared = len(commonprefix([after_last[::-1], between[::-1]]))
+            shared = len(shared_start(after_last[::-1], between[::-1]))
             if len(self.control.findall(after_last[len(after_last) - shared :])) > 2:
                 return self.control.findall(after_last)[:1]
-        return self.control.findall(commonprefix([after_last, after_earlier]))
+        return self.control.findall(shared_start(after_last, after_earlier))
 
     def _probe_calls(self) -> None:
         def render(arguments: Any, *more: Message) -> str:
@@ -119,3 +118,11 @@ class Habits:
             self.stops.add(following[0])
         elif closing:
             self.stops.add(closing[-1])
+
+
+def shared_start(first: str, second: str) -> str:
+    """The longest text that both texts start with."""
+    for place, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return first[:place]
+    return first[: len(second)]

@@ -47,7 +47,7 @@ class Names:
         self.conversation = ("messages", "conversations") if text == "text" else (text,)
         self.among = lru_cache(256)(self._among)
 
-    def _among(self, fields: tuple[Any, ...]) -> "_Present":
+    def _among(self, fields: tuple[Any, ...]) -> _Present:
         named = _MEANINGFUL | {name.lower().partition(".")[0] for name in (*self.conversation, self.completion)}
         telling = tuple(name for name in fields if str(name).lower().partition(".")[0] in named)
         meaningful = {str(name).lower(): name for name in fields if str(name).lower() in _MEANINGFUL}

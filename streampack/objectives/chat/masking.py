@@ -7,11 +7,10 @@ last stop token before the next message.
 
 import re
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from streampack.core.records import BadRecord
-from streampack.objectives.chat.habits import Habits
+from streampack.objectives.chat.habits import Habits, shared_start
 from streampack.objectives.chat.messages import Message, has_parts, strings_in
 from streampack.objectives.chat.template import Template
 
@@ -139,7 +138,7 @@ class _Starts:
     def _matched(self, prompt: str, anchor: int) -> str:
         if self._text.startswith(prompt, anchor):
             return prompt
-        shared = commonprefix([prompt, self._text[anchor : anchor + len(prompt)]])
+        shared = shared_start(prompt, self._text[anchor : anchor + len(prompt)])
         self.unmatched[anchor + len(shared)] = prompt[len(shared)]
         return _UNFINISHED.sub("", shared)  # <think> and <tool_call> have no beginning in common
 

@@ -52,7 +52,7 @@ def parsed(value: Any, what: str) -> Any:
         return value
     try:
         return msgspec.json.decode(value) if value.strip() else None
-    except (ValueError, UnicodeError):
+    except ValueError, UnicodeError:
         raise BadRecord(f"{what} is a text that is not JSON: {value!r:.100}") from None
 
 

@@ -131,7 +131,7 @@ class Scribe:
             shape = _Shape(hollow, len(hollower.values), conversation.unlearnt, conversation.num_prompts)
             watched = self._others.get(shape) or self._if_new(shape, waits)
             return None if watched is None else watched.vouched_for(hollower.values, are_texts=False)
-        except (Irregular, BadRecord, AttributeError, TypeError, ValueError):  # the slow way will say what is wrong
+        except Irregular, BadRecord, AttributeError, TypeError, ValueError:  # the slow way will say what is wrong
             return None
 
     def _if_new(self, shape: _Shape, waits: bool) -> WatchedSkeleton | None:

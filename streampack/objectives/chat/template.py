@@ -89,7 +89,7 @@ class Template:
             **variables,
         }
 
-    def within(self, environment: Environment) -> "Template":
+    def within(self, environment: Environment) -> Template:
         other = copy(self)
         other._template = environment.from_string(environment.parsed(self.source))
         return other

@@ -285,6 +285,6 @@ class Watcher:
             findings = self._environment.findings = Findings(num_blanks, call_ids(messages))
             try:
                 findings.text = self._template.render(messages, variables)
-            except (Prying, Refused):
+            except Prying, Refused:
                 return None
         return findings

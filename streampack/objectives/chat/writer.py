@@ -115,7 +115,7 @@ def _spans(masked: Masked, learnt: Learnt) -> list[Span]:
         return [masked.turns[number] for number in learnt.turns]
     unlearnt = [span for number, span in masked.turns.items() if number not in learnt.turns]
     edges = [0, *(edge for span in unlearnt for edge in span), len(masked.text)]
-    return list(map(Span, edges[::2], edges[1::2]))
+    return list(map(Span, edges[::2], edges[1::2], strict=True))
 
 
 def _unused_characters(text: str) -> Iterator[str]:
