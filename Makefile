@@ -3,19 +3,30 @@ WHICH := -c 'import sys; print(sys.executable)'
 PYTHON ?= $(shell python$(shell cat .python-version) $(WHICH) 2>/dev/null || (cd / && python3 $(WHICH)))
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+# Only the modules that are imported get compiled, at their first use, which saves most of a minute.
+INSTALL ?= $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 # transformers needs tokenizers 0.23, so 1.x is kept beside it for a second run of the tests that it affects.
 TOKENIZERS_1 := $(VENV)/tokenizers-1
+WITH_TOKENIZERS_1 := PYTHONPATH=$(abspath $(TOKENIZERS_1))
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
+SWEEP := tests/test_tokenizer_parity.py::test_every_code_point --note-sweeps
 
-.PHONY: demo test lint
+.PHONY: demo test lint sweep
 
 demo: $(VENV)/.base
 	$(BIN)/python tools/demo.py
 
 test: $(VENV)/.test $(VENV)/.azurite
-	$(BIN)/python -m pytest -n 2 -rs --dist loadgroup
-	PYTHONPATH=$(abspath $(TOKENIZERS_1)) $(BIN)/python -m pytest -n 2 --dist loadgroup \
-		tests/test_tokenizer*.py tests/test_stored.py tests/test_released.py
+	$(PYTEST) -rs
+	$(WITH_TOKENIZERS_1) $(PYTEST) tests/test_tokenizer*.py tests/test_stored.py tests/test_released.py
+
+# Tries every code point on every engine, and notes what passed, so that `make test` need not do it again.
+sweep: $(VENV)/.test
+	rm -f tests/swept.txt
+	$(PYTEST) $(SWEEP)
+	$(WITH_TOKENIZERS_1) $(PYTEST) $(SWEEP)
+	sort -o tests/swept.txt tests/swept.txt
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

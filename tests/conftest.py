@@ -1,4 +1,6 @@
+import gc
 import gzip
+import multiprocessing
 import os
 import random
 
@@ -12,6 +14,16 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1"
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 pytest.register_assert_rewrite("helpers")
+# Else each worker of a plain DataLoader would import torch anew.
+multiprocessing.set_forkserver_preload(["streampack.dataset", "torchdata.stateful_dataloader"])
+
+
+def pytest_addoption(parser):
+    parser.addoption("--note-sweeps", action="store_true", help="add each sweep that passes to tests/swept.txt")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # trainers collect garbage often, and would visit all that the test modules have imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -238,7 +238,7 @@ def test_lora_gives_the_loss_of_trls_trainer(tmp_path):
         assistant_only_loss=True,
         per_device_train_batch_size=2,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         train_sampling_strategy="sequential",
         **options,
     )

@@ -1,14 +1,16 @@
 """Ids equal those of the installed `tokenizers` on every input. This file also runs under tokenizers 1.x."""
 
+import hashlib
 import json
 import unicodedata
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
 import pytest
 import tokenizers
-from helpers import BERT, GPT2, MODERNBERT, ROBERTA, SMOLLM2, T5, WORDS, XLMR
+from helpers import BERT, GPT2, MODERNBERT, ROBERTA, ROOT, SMOLLM2, T5, WORDS, XLMR
 from huggingface_hub import hf_hub_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -58,7 +60,8 @@ def encode(tokenizer, texts):
     return [ids.tolist() for ids in tokenizer.encode([text.encode() for text in texts]).split()]
 
 
-@pytest.fixture(scope="module", params=ENGINES)
+# Each family's tests stay in one process, so that it is loaded once.
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=pytest.mark.xdist_group(name)) for name in ENGINES])
 def family(request, tmp_path_factory):
     spec = spec_of(request.param)
     return request.param, load(spec, tmp_path_factory.mktemp("tokenizer")), oracle(spec)
@@ -84,8 +87,20 @@ def sweep():
     return texts + ["a" + "".join(map(chr, range(first, first + 256))) + "'s" for first in empty]
 
 
-def test_every_code_point(family):
-    _, ours, expected = family
+def sweep_entry(name):
+    """Names all that a sweep's result depends on: the vocabulary, the engines' versions, our code and this file."""
+    code = [*sorted((ROOT / "streampack/tokenize").rglob("*.py")), ROOT / "streampack/core/tokens.py", Path(__file__)]
+    found = hashlib.sha256(json.dumps(spec_of(name), sort_keys=True).encode())
+    found.update(b"".join(path.read_text("utf-8").encode() for path in code))
+    engines = ", ".join(f"{library} {version(library)}" for library in ("tokenizers", "gigatoken", "nanotoken"))
+    return f"{name}: {engines}, Unicode {unicodedata.unidata_version}, {found.hexdigest()[:16]}\n"
+
+
+def test_every_code_point(family, pytestconfig):
+    name, ours, expected = family
+    swept, entry = ROOT / "tests/swept.txt", sweep_entry(name)
+    if swept.exists() and entry in swept.read_text():
+        pytest.skip("`make sweep` has passed with this very code, vocabulary and engine")
     wrong = []
     for start in range(0, len(sweep()), 20_000):
         texts = sweep()[start : start + 20_000]
@@ -93,6 +108,9 @@ def test_every_code_point(family):
             f"{ord(t[1]):X}" for t, a, b in zip(texts, encode(ours, texts), expected(texts), strict=True) if a != b
         ]
     assert not wrong
+    if pytestconfig.getoption("--note-sweeps"):
+        with swept.open("a") as file:
+            file.write(entry)
 
 
 FRAGMENTS = [

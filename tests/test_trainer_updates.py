@@ -17,7 +17,7 @@ from streampack import ConfigError, StateError
 from streampack.integrations.lightning import DataModule
 from streampack.integrations.transformers import Trainer
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TEXTS = make_texts(24, longest=6)
 stream = partial(dataset, TEXTS, seq_len=32, global_batch_size=4)
 # Its passes are 5 or 6 steps long, by the order in which the texts are packed.

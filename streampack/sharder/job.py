@@ -179,12 +179,12 @@ def _write(space: Workspace, spills: list[Spill], shard_bytes: int | None, run: 
     if space.key is None:
         sizes = np.concatenate([spill.sample_bytes for spill in spills])
         for first, stop in pairwise(even_cuts(sizes, ceil(total / shard_bytes))):
-            plans.append((sizes[first:stop].sum(), partial(_extents_in_order, spills, first, stop)))
+            plans.append((int(sizes[first:stop].sum()), partial(_extents_in_order, spills, first, stop)))
     else:
         for group in _sorted_finely(space, spills, total, shard_bytes, run):
             sizes = np.sum([spill.sample_bytes for spill in group], axis=0)
             for first, stop in pairwise(even_cuts(sizes, ceil(sizes.sum() / shard_bytes))):
-                plans.append((sizes[first:stop].sum(), partial(_extents, group, first, stop)))
+                plans.append((int(sizes[first:stop].sum()), partial(_extents, group, first, stop)))
     tasks = (
         partial(space.write_shard, number, extents(), block_bytes(total)) for number, (_, extents) in enumerate(plans)
     )
@@ -223,7 +223,7 @@ def _sorted_by_next_byte(space: Workspace, groups: list[list[Spill]], depth: int
                 extents = _extents(group[first:stop], section, section + 1)
                 tasks.append(partial(space.rescatter, f"sort-{depth}-{len(tasks)}", extents, depth))
                 owners.append((number, section))
-                sizes.append(by_spill[first:stop].sum())
+                sizes.append(int(by_spill[first:stop].sum()))
     finer: dict[tuple[int, int], list[Spill]] = {}
     for spill, owner in zip(_with_progress(run, tasks, sizes, "shuffling"), owners, strict=True):
         finer.setdefault(owner, []).append(spill)
