@@ -39,6 +39,11 @@ class Details:
         """Its rows among the delivery's."""
         return slice(self.rows_given - len(self.rows), self.rows_given)
 
+    @property
+    def num_joined(self) -> int:
+        """Each row of the batch's tensors holds this many of `rows`, end to end."""
+        return len(self.rows) if self.objective.flattens else 1
+
 
 class Batch(dict[str, Any]):
     """A dict to pass as `model(**batch)`. Its keys depend on the objective; docs/packing.md lists them."""
@@ -125,11 +130,12 @@ class Batch(dict[str, Any]):
     @property
     def segment_ids(self) -> torch.Tensor:
         """Each token's segment, from 0 in each row."""
-        return self._beside(base.segment_numbers(details_of(self).rows))
+        details = details_of(self)
+        return self._beside(base.segment_numbers(details.rows, details.num_joined))
 
     def _beside(self, array: np.ndarray) -> torch.Tensor:
         ids, _ = base.inputs_and_labels(self)
-        return torch.from_numpy(array).to(ids.device)
+        return torch.from_numpy(array).reshape(ids.shape).to(ids.device)
 
     def additive_mask(self, dtype: torch.dtype = torch.float32, reach: int | None = None) -> torch.Tensor:
         """[rows, 1, query, key]: 0 where a token may attend, at most `reach` away, else the lowest value."""

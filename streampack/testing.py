@@ -91,8 +91,12 @@ def global_rows(ranks: Iterable[Iterable[Batch]], num_batches: int | None = None
 
 
 def rows_of(batch: Batch) -> Iterator[Row]:
+    """Give a batch's rows. Those of a flat batch are cut apart again."""
     ids, labels = inputs_and_labels(batch)
-    for row, label, is_real, source in zip(ids, labels, ~batch.padding_mask, batch.sources, strict=True):
+    are_real, sources = ~batch.padding_mask, batch.sources
+    if len(ids) < len(sources):
+        ids, labels, are_real = (flat.reshape(len(sources), -1) for flat in (ids, labels, are_real))
+    for row, label, is_real, source in zip(ids, labels, are_real, sources, strict=True):
         kept = label[is_real] if label.ndim else label
         yield Row(batch.step, source, row[is_real].tolist(), kept.tolist())
 

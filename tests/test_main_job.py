@@ -42,6 +42,7 @@ def test_a_causal_batch_is_exactly_what_transformers_reads():
         "input_ids": [[256, 97, 98, 257, 256, 99], [100, 101, 102, 257, 258, 258]],
         "labels": [[-100, 97, 98, 257, -100, 99], [-100, 101, 102, 257, -100, -100]],
         "position_ids": [[0, 1, 2, 3, 0, 1], [0, 1, 2, 3, 0, 1]],
+        "seq_idx": [[0, 0, 0, 0, 1, 1], [0, 0, 0, 0, 1, 1]],
         "cu_seq_lens_q": [0, 4, 6, 10, 12],
         "cu_seq_lens_k": [0, 4, 6, 10, 12],
         "max_length_q": 4,

@@ -145,10 +145,12 @@ def make(stored, scratch, name, **more):
 
 
 def next_digest(data):
-    """Of every key of the next batches."""
+    """Hash every key of the next batches but `seq_idx`, which is newer than the stored digests."""
     found = hashlib.sha256()
     for batch in islice(data, NUM_BATCHES):
         for name, value in sorted({**batch, "step": batch.step}.items()):
+            if name == "seq_idx":
+                continue
             array = np.asarray(value)
             found.update(f"{name} {array.shape}".encode() + array.tobytes())
     assert found.digest() != hashlib.sha256().digest(), "there are no batches"

@@ -44,5 +44,5 @@ def _few_differences(array: np.ndarray, like: np.ndarray) -> np.ndarray | None:
 def _narrowed(array: np.ndarray) -> np.ndarray:
     bits = int(np.bitwise_or.reduce(array, axis=None))  # negative if any value is
     if 0 <= bits < 2**16:
-        return array.astype(np.uint16)
+        return array.astype(np.uint8 if bits < 2**8 else np.uint16)
     return array.astype(np.int32) if array.min() >= -(2**31) and array.max() < 2**31 else array

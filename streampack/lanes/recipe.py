@@ -17,7 +17,7 @@ from streampack.packing import Packing, RowSpec
 from streampack.packing.best_fit import BestFit
 from streampack.tokenize import Tokenizer, load_tokenizer
 
-_BATCH_OPTIONS = ("isolate", "shift", "loss_on_special", "token_type_ids", "ignore_index")
+_BATCH_OPTIONS = ("isolate", "shift", "flatten", "loss_on_special", "token_type_ids", "ignore_index")
 
 
 def tokenizer_of(config: Config) -> Tokenizer:
@@ -42,6 +42,7 @@ class Recipe:
         cls, config: Config, tokenizer: Tokenizer, source: SourceConfig | None, packing: Packing, seq_len: int
     ) -> Recipe:
         """`packing` and `seq_len` are the stream's at some step. With no source, it is the stream's own recipe."""
+        config.objective.check_batches(packing)  # the stream's own builds them, whatever a source's packing is
         objective = _objective_of(source, config.objective)
         own_packing = source.packing if source else None
         if own_packing is None and not objective.adds_bos_and_eos and not packing.keeps_documents_whole:

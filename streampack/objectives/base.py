@@ -47,6 +47,11 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         return False
 
     @property
+    def flattens(self) -> bool:
+        """Whether it lays a batch's rows end to end, as one row."""
+        return False
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether `identity` vouches for its tokens, so that a count of them may be kept."""
         return True
@@ -58,6 +63,9 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
     def fingerprint(self) -> dict[str, str]:
         """Further settings that change the rows, each under its own name, so that an older state may lack it."""
         return {}
+
+    def check_batches(self, packing: Packing) -> None:
+        """Raise ConfigError if it cannot build its batches in a stream with this packing."""
 
     def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
         """Say what its rows must be like, or raise ConfigError."""
@@ -175,10 +183,13 @@ def places_by_run(places: np.ndarray, width: int, runs: list[slice]) -> Iterator
     return starmap(slice, pairwise([0, *stops]))
 
 
-def segment_numbers(rows: np.ndarray) -> np.ndarray:
+def segment_numbers(rows: np.ndarray, num_joined: int = 1) -> np.ndarray:
+    """Number each token's segment, counting from 0 again every `num_joined` rows."""
     is_start = rows >= SEGMENT
-    is_start[:, 0] = False
-    return np.cumsum(is_start, axis=1, dtype=np.int64)
+    is_start[:, 0] = True
+    is_start[::num_joined, 0] = False
+    joined = is_start.reshape(len(rows) // num_joined, -1)
+    return np.cumsum(joined, axis=1, dtype=np.int64).reshape(rows.shape)
 
 
 def narrowed(rows: np.ndarray, batch_size: int, spec: RowSpec) -> tuple[np.ndarray, list[int]]:

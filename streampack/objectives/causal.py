@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import pairwise
 from typing import Annotated, ClassVar
 
 import msgspec
@@ -13,7 +12,7 @@ from streampack.core import fingerprints, keyed
 from streampack.core.rows import Flagged, FlaggedRows
 from streampack.core.tokens import CONTEXT, DOCUMENT, PADDING, SEGMENT, SPECIAL, Tokens, distinct
 from streampack.errors import ConfigError
-from streampack.objectives import base, fim
+from streampack.objectives import base, boundaries, fim
 from streampack.objectives.base import Arrays, Objective
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
@@ -27,6 +26,7 @@ class Causal(Objective, tag="causal", frozen=True):
     is_causal: ClassVar[bool] = True
     isolate: bool = True
     shift: bool = False
+    flatten: bool = False
     loss_on_special: bool = True
     token_type_ids: bool = False
     fim: Share = 0
@@ -41,6 +41,22 @@ class Causal(Objective, tag="causal", frozen=True):
     @property
     def isolates(self) -> bool:
         return self.isolate
+
+    @property
+    def flattens(self) -> bool:
+        return self.flatten
+
+    def check_batches(self, packing: Packing) -> None:
+        if self.flatten and not self.isolate:
+            raise ConfigError(
+                "objective: `flatten: true` with `isolate: false` would let each row see the rows before it; "
+                "leave one of them out"
+            )
+        if self.flatten and packing.has_one_document_a_row:
+            raise ConfigError(
+                f"objective: `flatten: true` with the packing `{packing.kind}` would join padded rows that have no "
+                "boundaries, so documents would see each other; use the packing best_fit, or leave `flatten` out"
+            )
 
     def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
         if self.fim:
@@ -90,7 +106,10 @@ class Causal(Objective, tag="causal", frozen=True):
         if has_boundaries:
             edges = _segment_edges(inputs, None if self.shift else flagged)
             positions = base.positions_by_run(edges, spec.seq_len, runs)
-            boundaries = variable_length_keys(edges, batch_size * spec.seq_len)
+            batch_tokens = batch_size * spec.seq_len
+            restart_tokens = batch_tokens if self.flatten else spec.seq_len
+            seq_idx = boundaries.seq_idx_by_run(edges, spec.seq_len, runs, restart_tokens)
+            variable_lengths = boundaries.variable_length_keys(edges, batch_tokens)
         most_ignored = len(flagged[0]) + batch_size if flagged else rows.size
         may_be_empty = not self.shift and most_ignored >= batch_size * min(widths)
 
@@ -102,14 +121,18 @@ class Causal(Objective, tag="causal", frozen=True):
             else:
                 arrays = {"input_ids": ids, "labels": labels}
             if self.token_type_ids:
-                arrays["token_type_ids"] = base.segment_numbers(inputs[run])
+                arrays["token_type_ids"] = base.segment_numbers(inputs[run], batch_size if self.flatten else 1)
             if spec.pad_to:
                 arrays["attention_mask"] = base.attention_mask(inputs[run])
             if has_boundaries:
                 arrays["position_ids"] = next(positions)
+                arrays["seq_idx"] = next(seq_idx)
             for batch in base.split(arrays, widths[run.start // batch_size : run.stop // batch_size], batch_size):
+                if self.flatten:
+                    batch = {key: array.reshape(1, -1) for key, array in batch.items()}
                 if has_boundaries:
-                    batch.update(next(boundaries))
+                    batch.update(next(variable_lengths))
+                    batch["use_cache"] = False  # with a cache, transformers does not look for packed rows
                 if may_be_empty and all((row == self.ignore_index).all() for row in batch["labels"]):
                     batch["num_items_in_batch"] = 1  # transformers then divides by this, not by zero
                 yield batch
@@ -123,7 +146,7 @@ class Causal(Objective, tag="causal", frozen=True):
         return np.where(tokens & unscored == 0, ids, self.ignore_index)
 
     def _by_passes(self, rows: np.ndarray, runs: list[slice]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each run's ids and labels."""
+        """Give each run's ids and labels, by looking at every token's flags."""
         for run in runs:
             ids = base.ids_of(rows[run])
             yield ids, self._labels(rows[run], ids)
@@ -131,7 +154,7 @@ class Causal(Objective, tag="causal", frozen=True):
     def _by_flagged(
         self, rows: np.ndarray, runs: list[slice], flagged: Flagged
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The same, from the rows as they are, with the few flagged tokens put right."""
+        """Give each run's ids and labels by copying its rows, and putting the few flagged tokens right."""
         places, tokens = flagged
         right_ids = base.ids_of(tokens)
         right_labels = self._labels(tokens, right_ids)
@@ -150,21 +173,3 @@ def _segment_edges(rows: np.ndarray, flagged: Flagged | None) -> np.ndarray:
         return base.segment_edges(rows)
     places, tokens = flagged
     return distinct(places[tokens >= SEGMENT], np.arange(0, rows.size + 1, rows.shape[1]))
-
-
-def variable_length_keys(edges: np.ndarray, batch_tokens: int) -> Iterator[Arrays]:
-    """For each batch, the boundaries that flash attention needs, over its flattened rows."""
-    firsts = (edges % batch_tokens == 0).nonzero()[0]
-    longest = np.maximum.reduceat(edges[1:] - edges[:-1], firsts[:-1]).tolist()
-    # The edge between two batches is there twice: as the end of one, and as the start of the next.
-    all_bounds = np.insert((edges % batch_tokens).astype(np.int32), firsts[1:], batch_tokens)
-    starts = (firsts + np.arange(len(firsts))).tolist()
-    for (start, stop), most in zip(pairwise(starts), longest, strict=True):
-        bounds = all_bounds[start:stop]
-        yield {
-            "cu_seq_lens_q": bounds,
-            "cu_seq_lens_k": bounds,
-            "max_length_q": most,
-            "max_length_k": most,
-            "use_cache": False,  # with a cache, transformers does not look for packed rows
-        }

@@ -12,7 +12,7 @@ from streampack.core import keyed
 from streampack.core.rows import FlaggedRows
 from streampack.core.tokens import CONTEXT, PADDING, SEGMENT, SPECIAL
 from streampack.errors import ConfigError
-from streampack.objectives import base
+from streampack.objectives import base, boundaries
 from streampack.objectives.base import Arrays, Objective
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
@@ -33,6 +33,7 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
     unit: Literal["token", "word", "span"] = "token"
     mask_token: str | int | None = None
     isolate: bool = False
+    dense_mask: bool = True
     # Two facts about the model that `isolate` needs. By default they come from the config.json beside the tokenizer.
     first_position: Annotated[int, msgspec.Meta(ge=0)] | None = None
     local_attention: Annotated[int, msgspec.Meta(ge=0)] | None = None
@@ -40,6 +41,13 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
     @property
     def isolates(self) -> bool:
         return self.isolate
+
+    def check_batches(self, packing: Packing) -> None:
+        if not self.dense_mask and not self.isolate:
+            raise ConfigError(
+                "objective: `dense_mask: false` gives the documents' boundaries in place of a mask, and without "
+                "`isolate` there are none; set `isolate: true`, or leave `dense_mask` out"
+            )
 
     def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
         if self.mask_share + self.random_share > 1 + 1e-9:
@@ -83,14 +91,19 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         inputs[is_random] = vocabulary.ordinary[(fate[is_random] >> 32) % len(vocabulary.ordinary)]
         ids.ravel()[at] = inputs
 
-        arrays = {"input_ids": ids, "labels": labels, "attention_mask": base.attention_mask(rows)}
-        if self.isolate and not spec.pad_to:
+        arrays = {"input_ids": ids, "labels": labels}
+        is_packed_apart = self.isolate and not spec.pad_to
+        if self.dense_mask or not is_packed_apart:
+            arrays["attention_mask"] = base.attention_mask(rows)
+        if is_packed_apart:
             first = tokenizer.first_position if self.first_position is None else self.first_position
             arrays["position_ids"] = base.positions(rows) + first
+            if not self.dense_mask:
+                return _with_boundaries(arrays, rows, batch_size)
         return base.split(arrays, widths, batch_size)
 
     def mask_windows(self, spec: RowSpec, tokenizer: Tokenizer) -> dict[str, int | None] | None:
-        if not self.isolate or spec.pad_to:
+        if not self.isolate or not self.dense_mask or spec.pad_to:
             return None
         window = tokenizer.local_attention if self.local_attention is None else self.local_attention
         return {"full_attention": None, "sliding_attention": window // 2} if window else {}
@@ -110,6 +123,16 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         for distance, limit in enumerate(limits[1:], 1):
             is_selected[:, distance:] |= bits[:, :-distance] < limit
         return is_selected
+
+
+def _with_boundaries(arrays: Arrays, rows: np.ndarray, batch_size: int) -> Iterator[Arrays]:
+    """Split a run's arrays into batches, each with the keys that say where its segments lie."""
+    num_rows, width = rows.shape
+    edges = base.segment_edges(rows)
+    (seq_idx,) = boundaries.seq_idx_by_run(edges, width, [slice(0, num_rows)], width)
+    batches = base.split({**arrays, "seq_idx": seq_idx}, [width] * (num_rows // batch_size), batch_size)
+    for batch, keys in zip(batches, boundaries.variable_length_keys(edges, batch_size * width), strict=True):
+        yield batch | keys
 
 
 def _threshold(probability: float) -> int:

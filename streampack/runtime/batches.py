@@ -37,7 +37,8 @@ def build_batches(
     for first, step, arrays in zip(range(0, len(rows), size), steps, built, strict=True):
         stop = first + size
         ids, labels = inputs_and_labels(arrays)
-        own_rows = rows[first:stop, : ids.shape[1]]
+        width = ids.size // size if objective.flattens else ids.shape[1]
+        own_rows = rows[first:stop, :width]
         details = Details(step, own_rows, labels, sources[first:stop], objective, names, tokenizer, delivery, stop)
         batch = with_details(arrays, details)
         for key, value in arrays.items():
