@@ -18,7 +18,8 @@ _MODULES = {
     "Settings": "config.keywords",
     "StateDict": "schedule.state",
     "Stats": "delivery.progress",
-    "check_isolation": "integrations.isolation",
+    "check_isolation": "isolation.check",
+    "isolate": "isolation.models",
 }
 
 if TYPE_CHECKING:
@@ -27,7 +28,8 @@ if TYPE_CHECKING:
     from streampack.custom import CustomFormat, CustomObjective, Rows
     from streampack.dataset import PackedDataset
     from streampack.delivery.progress import Stats
-    from streampack.integrations.isolation import check_isolation
+    from streampack.isolation.check import check_isolation
+    from streampack.isolation.models import isolate
     from streampack.schedule.state import StateDict
 else:
 
@@ -55,4 +57,5 @@ __all__ = [
     "StorageError",
     "StreampackError",
     "check_isolation",
+    "isolate",
 ]

@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 from torch.nn.parallel import DistributedDataParallel
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from streampack import Batch, PackedDataset
+from streampack import Batch, PackedDataset, isolate
 
 
 def total(values: list[float], device: torch.device) -> list[float]:
@@ -90,7 +90,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=training.tokenizer.size, **sizes)).to(device)
+    model = isolate(LlamaForCausalLM(LlamaConfig(vocab_size=training.tokenizer.size, **sizes)).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     if arguments.checkpoint.exists():
         load(arguments.checkpoint, model, optimizer, training)

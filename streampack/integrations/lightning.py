@@ -1,16 +1,19 @@
 """A Lightning DataModule that keeps all ranks' cursors in each checkpoint, and Lightning's counters true to them."""
 
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
+from unittest.mock import patch
 
 import lightning
+import torch
 
 from streampack.config.file import ConfigFile
 from streampack.core import naming
 from streampack.dataset import PackedDataset
 from streampack.errors import NoSuchSplit, StateError
-from streampack.integrations.run import Batches, TrainingBatches, TrainingRun, require_position
+from streampack.integrations.run import Batches, TrainingBatches, TrainingRun, needs_isolation, require_position
 
 Datasets = PackedDataset | list[PackedDataset] | Mapping[str, PackedDataset] | None
 
@@ -22,17 +25,24 @@ class DataModule(lightning.LightningDataModule):
     """`source` is a YAML config, or a function from a split's name to its dataset, a list or dict of them, or None.
 
     Datasets are made when they are first needed, because a process does not know its rank any sooner.
-    With `by_source`, each source of a validation mix has a loader of its own.
+    With `by_source`, each source of a validation mix has a loader of its own. The transformers models in
+    the LightningModule go through `streampack.isolate` before they meet a packed batch, unless `isolate` is false.
     """
 
     trainer: Any
 
     def __init__(
-        self, source: str | os.PathLike[str] | Callable[[str], Datasets], by_source: bool = False, **loader_options: Any
+        self,
+        source: str | os.PathLike[str] | Callable[[str], Datasets],
+        by_source: bool = False,
+        isolate: bool = True,
+        **loader_options: Any,
     ) -> None:
         super().__init__()
         self._source = source
         self._by_source = by_source
+        self._may_isolate = isolate
+        self._must_isolate = False
         self._loader_options = loader_options
         self._run: TrainingRun | None = None
         self._saved: dict[str, Any] | None = None
@@ -71,6 +81,9 @@ class DataModule(lightning.LightningDataModule):
 
     def _loader(self, dataset: PackedDataset) -> Any:
         require_position(dataset, **self.position)
+        self._must_isolate |= self._may_isolate and needs_isolation(dataset)
+        if not any(isinstance(callback, _Isolating) for callback in self.trainer.callbacks):
+            self.trainer.callbacks.insert(0, _Isolating())
         if id(dataset) not in self._loaders:
             self._loaders[id(dataset)] = dataset.loader(**self._loader_options)
         return self._loaders[id(dataset)]
@@ -170,6 +183,19 @@ class DataModule(lightning.LightningDataModule):
         if not self._is_once and run.dataset.epoch != trainer.current_epoch:
             trainer.fit_loop._combined_loader = None
 
+    def isolate_models(self) -> None:
+        """Put the module's transformers models through `streampack.isolate`, if a loader needs that."""
+        if not self._must_isolate or "transformers" not in sys.modules:  # without it, there can be no such model
+            return
+        from streampack.isolation.models import isolate_all
+
+        strategy, module = self.trainer.strategy, self.trainer.lightning_module
+        # FSDP and DeepSpeed have the weights at hand only within a call of their wrapper.
+        isolating = patch.object(module, "forward", lambda: isolate_all(module))
+        with isolating, torch.no_grad(), strategy.precision_plugin.forward_context():
+            strategy.model()
+        self._must_isolate = False
+
     def state_dict(self) -> dict[str, Any]:
         if self._run is None and self._saved is not None:
             return self._saved
@@ -180,7 +206,7 @@ class DataModule(lightning.LightningDataModule):
 
 
 class _Resuming(lightning.Callback):
-    """The hooks that a DataModule does not have."""
+    """Tells the DataModule when a checkpoint is loaded and when training starts, for which it has no hooks."""
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and "loops" in checkpoint and isinstance(trainer.datamodule, DataModule):
@@ -189,3 +215,13 @@ class _Resuming(lightning.Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if isinstance(trainer.datamodule, DataModule):
             trainer.datamodule.follow_epochs()
+
+
+class _Isolating(lightning.Callback):
+    """Has the DataModule isolate the model once that is wrapped and on its device."""
+
+    def on_train_start(self, trainer: Any, module: Any) -> None:
+        if isinstance(trainer.datamodule, DataModule):
+            trainer.datamodule.isolate_models()
+
+    on_validation_start = on_test_start = on_train_start

@@ -12,6 +12,7 @@ from streampack.batch import Batch
 from streampack.config import Config
 from streampack.dataset import PackedDataset, playhead_of
 from streampack.errors import ConfigError, StateError
+from streampack.objectives.custom import Custom
 from streampack.runtime.loader import Loader
 from streampack.schedule.state import State
 from streampack.schedule.stream import Stream
@@ -28,6 +29,14 @@ class Batches:
 
     def __iter__(self) -> Iterator[Batch]:
         yield from self._loader
+
+
+def needs_isolation(dataset: PackedDataset) -> bool:
+    """Whether its batches have rows of several documents, and the boundaries by which a model keeps those apart."""
+    setup = playhead_of(dataset).setup
+    objective = setup.config.objective
+    makes_own_batches = isinstance(objective, Custom) and objective._overrides("batch")
+    return setup.isolates_segments and not makes_own_batches
 
 
 def require_position(dataset: PackedDataset, rank: int, world_size: int) -> None:

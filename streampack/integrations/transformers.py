@@ -16,7 +16,8 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 
 from streampack.dataset import PackedDataset, playhead_of
 from streampack.errors import ConfigError, StateError
-from streampack.integrations.run import Batches, TrainingBatches, TrainingRun, require_position
+from streampack.integrations.run import Batches, TrainingBatches, TrainingRun, needs_isolation, require_position
+from streampack.isolation.models import isolate_all
 
 log = logging.getLogger("streampack")
 
@@ -25,15 +26,20 @@ _DEFAULT_EPOCHS = transformers.TrainingArguments.num_train_epochs
 
 
 class Trainer(transformers.Trainer):
-    """The datasets' `batch_size` and `global_batch_size` rule, not the arguments' batch sizes."""
+    """The datasets' `batch_size` and `global_batch_size` rule, not the arguments' batch sizes.
+
+    The model goes through `streampack.isolate` before it meets a packed batch, unless `isolate` is false.
+    """
 
     train_dataset: Any
     _run: TrainingRun | None = None
     _sums: torch.Tensor | None = None  # of the loss and of the targets, during an evaluation
     _batches_to_evaluate = 0
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def __init__(self, *args: Any, isolate: bool = True, **options: Any) -> None:
         super().__init__(*args, **options)
+        self._may_isolate = isolate
+        self._must_isolate = False
         self._ending = _StopAtTheEnd()
         self.add_callback(self._ending)
         if stock := self.pop_callback(JITCheckpointCallback):
@@ -119,13 +125,22 @@ class Trainer(transformers.Trainer):
         options["steps_trained_in_current_epoch"] = done
         options["steps_in_epoch"] = done + len(run.dataset)
         options["num_update_steps_per_epoch"] = ceil(options["steps_in_epoch"] / run.accumulation)
+        self._isolate_model()
         super()._run_epoch(epoch=epoch, **options)
+
+    def _isolate_model(self) -> None:
+        """This waits for the first batch, since only then is the model sharded and on its device."""
+        if self._must_isolate and self.model is not None:
+            with self.accelerator.autocast():
+                isolate_all(self.model)
+            self._must_isolate = False
 
     def _packed_loader(self, dataset: PackedDataset) -> Any:
         args = self.args
         if args.n_gpu > 1:
             raise ConfigError("DataParallel cannot split a packed batch: launch one process for each GPU with torchrun")
         self._refuse_leaks(dataset)
+        self._must_isolate |= self._may_isolate and needs_isolation(dataset)
         # The ranks of one copy of the model are neighbours, in accelerate's mesh and in DeepSpeed's.
         distributed = getattr(getattr(self.model, "config", None), "distributed_config", None)
         pipeline = getattr(distributed, "pp_size", 1)
@@ -175,6 +190,7 @@ class Trainer(transformers.Trainer):
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **options: Any) -> Any:
         num_targets = getattr(inputs, "num_targets", 0)
         self._batches_to_evaluate -= 1
+        self._isolate_model()
         loss, logits, labels = super().prediction_step(model, inputs, *args, **options)
         if num_targets and loss is not None and self._sums is not None:
             self._sums += torch.stack([loss * num_targets, torch.full_like(loss, num_targets)])

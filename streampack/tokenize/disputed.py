@@ -1,7 +1,7 @@
 """Code points on which a fast engine and `tokenizers` disagree, because their Unicode tables differ.
 
-The text around one goes to `tokenizers`. The sweep in tests/test_tokenizer_parity.py lists any
-that are missing, so run it whenever an engine's pin moves.
+The text around one goes to `tokenizers`. `make sweep` tries every code point, and lists any
+that are missing here. `make test` runs the sweep too whenever an engine's version has changed.
 """
 
 import numpy as np

@@ -1,0 +1,125 @@
+"""Attention by segment, as two implementations that transformers knows: one in place of `sdpa`, and one of `eager`.
+
+In a packed call, the model is given a description of its mask and not the mask itself. Any other call goes to the
+implementation that was replaced. So does a layer that our kernels cannot serve, with the dense mask that it needs.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks, packed_sequence_mask_function
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from streampack.isolation import kernels
+from streampack.isolation.kernels import Reach, Segments
+
+PREFIX = "streampack_"
+REPLACEABLE = ("sdpa", "eager")
+# What a layer may ask for that our kernels do not compute.
+_EXTRAS = ("softcap", "s_aux", "sinks", "position_bias", "indices", "head_mask")
+# Up to this width of a row, a GPU is through a dense mask sooner than through a call for each segment.
+_WIDEST_DENSE_ROW = 2048
+
+
+class _Call(threading.local):
+    """The packed call that this thread is in. transformers hands a mask's function none of a call's arguments."""
+
+    segments: Segments | None = None
+
+
+current_call = _Call()
+
+
+class SegmentMask:
+    """What a kind of layer may attend to in a packed call. It goes wherever the mask itself would."""
+
+    def __init__(self, segments: Segments, reach: Reach, make_dense: Callable[..., Any], arguments: dict[str, Any]):
+        self.segments = segments
+        self.reach = reach
+        self._make_dense = make_dense
+        self._arguments = arguments
+        self._dense = None
+
+    def dense(self) -> torch.Tensor | None:
+        if torch.compiler.is_compiling():  # where a checkpointed layer may change nothing outside itself
+            return self._make_dense(**self._arguments)
+        if self._dense is None:
+            self._dense = self._make_dense(**self._arguments)
+        return self._dense
+
+
+def _mask(replaced: str, arguments: dict[str, Any]) -> Any:
+    make_dense = ALL_MASK_ATTENTION_FUNCTIONS[replaced]
+    segments = current_call.segments
+    if segments is None:
+        return make_dense(**arguments)
+    reach = _reach(arguments)
+    numbers = segments.numbers(arguments["batch_size"], arguments["q_length"]).to(arguments["device"])
+    arguments["mask_function"] = and_masks(arguments["mask_function"], packed_sequence_mask_function(numbers))
+    arguments["allow_is_causal_skip"] = arguments["allow_is_bidirectional_skip"] = False
+    return make_dense(**arguments) if reach is None else SegmentMask(segments, reach, make_dense, arguments)
+
+
+def _reach(arguments: dict[str, Any]) -> Reach | None:
+    """Read the mask that a model asks for. It has no reach if it is in chunks, or has a pattern of the model's own."""
+    window = arguments.get("local_size")
+    is_chunked = window and window == getattr(arguments["config"], "attention_chunk_size", None)
+    if is_chunked or arguments["use_vmap"]:
+        return None
+    if "allow_is_bidirectional_skip" in arguments:
+        return Reach(window, window) if window else Reach(-1, -1)
+    return Reach(window - 1 if window else -1, 0)
+
+
+def _attend(
+    replaced: str,
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: Any,
+    **options: Any,
+) -> Any:
+    if isinstance(attention_mask, SegmentMask):
+        output = _by_segment(query, key, value, attention_mask, options)
+        if output is not None:
+            return output, None
+        attention_mask = attention_mask.dense()
+    if replaced == "eager":  # which each family defines beside its layers
+        attend = sys.modules[type(module).forward.__module__].eager_attention_forward
+    else:
+        attend = ALL_ATTENTION_FUNCTIONS[replaced]
+    return attend(module, query, key, value, attention_mask, **options)
+
+
+def _by_segment(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: SegmentMask, options: dict[str, Any]
+) -> torch.Tensor | None:
+    """Return [rows, tokens, heads, width], or None where the dense mask is needed or is quicker."""
+    if options.get("output_attentions") or any(options.get(name) is not None for name in _EXTRAS):
+        return None
+    num_rows, _, width, _ = query.shape
+    scale, dropout = options.get("scaling"), options.get("dropout", 0.0)
+    dtype = kernels.flash_dtype(query, value, dropout)
+    is_dense_quicker = query.is_cuda and width <= _WIDEST_DENSE_ROW
+    if dtype is None and (is_dense_quicker or torch.compiler.is_compiling()):  # a graph cannot loop over segments
+        return None
+    query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    if dtype is None:
+        output = kernels.one_by_one(query, key, value, mask.segments, mask.reach, scale, dropout)
+    else:
+        output = kernels.in_one_call(query.to(dtype), key.to(dtype), value.to(dtype), mask.segments, mask.reach, scale)
+    return output.unflatten(0, (num_rows, width))
+
+
+def _register(replaced: str) -> None:
+    AttentionMaskInterface.register(PREFIX + replaced, lambda **arguments: _mask(replaced, arguments))
+    AttentionInterface.register(PREFIX + replaced, lambda *given, **options: _attend(replaced, *given, **options))
+
+
+for _name in REPLACEABLE:
+    _register(_name)

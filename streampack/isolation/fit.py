@@ -1,0 +1,124 @@
+"""Hand a packed batch to a model in the form that this model needs, and leave every other call as it is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from streampack.errors import ConfigError
+from streampack.isolation.attention import current_call
+from streampack.isolation.kernels import Segments
+
+Inputs = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The form in which one model keeps documents apart."""
+
+    implementation: str  # of attention, by transformers' name
+    is_causal: bool
+    first_position: int
+    is_flat: bool = False  # all rows as one, as kernels for linear and sparse attention need
+    has_position_axes: bool = False  # positions in the text and on three axes of a video, as Qwen's VL models need
+    is_dense: bool = False  # an additive mask, for a model that looks at nothing else
+
+
+def forward_fitted(model: Any, forward: Callable[..., Any], *given: Any, **inputs: Any) -> Any:
+    """Stand in for the `forward` of an isolated model."""
+    fit: Fit | None = model.streampack_fit
+    if fit is None or (segments := _segments_of(inputs, fit)) is None:
+        return forward(*given, **inputs)
+    _refuse_hazards(model, fit, segments, inputs)
+    num_rows, width = inputs["position_ids"].shape
+    inputs = _with_boundaries(inputs, fit, segments)
+    if fit.is_dense:
+        inputs["attention_mask"] = _additive_mask(segments.numbers(num_rows, width), fit.is_causal, model.dtype)
+    if fit.is_flat:
+        given, inputs = _reshaped((given, inputs), (num_rows, width), (1, num_rows * width))
+        inputs["seq_idx"] = segments.numbers(1, num_rows * width)
+    if fit.has_position_axes:
+        inputs["position_ids"] = inputs["position_ids"].expand(4, -1, -1)
+    current_call.segments = segments
+    try:
+        outputs = forward(*given, **inputs)
+    finally:
+        current_call.segments = None
+    return _reshaped(outputs, (1, num_rows * width), (num_rows, width)) if fit.is_flat else outputs
+
+
+def _segments_of(inputs: Inputs, fit: Fit) -> Segments | None:
+    """Return the segments of a packed call. A call with no boundaries, or with a mask of the caller's own, has none."""
+    positions, mask, edges = inputs.get("position_ids"), inputs.get("attention_mask"), inputs.get("cu_seq_lens_q")
+    if positions is None or positions.ndim != 2:
+        return None
+    mask = mask.get("full_attention", ()) if isinstance(mask, dict) else mask
+    is_plain = mask is None or getattr(mask, "ndim", None) == 2
+    if edges is not None and is_plain:
+        # A compiled model would be compiled again for each new length.
+        return Segments(edges, positions.shape[1] if torch.compiler.is_compiling() else inputs["max_length_q"])
+    if fit.is_causal or is_plain or not isinstance(mask, torch.Tensor) or not mask.is_floating_point():
+        return None
+    return _segments_of_dense_mask(mask, positions)
+
+
+@torch.compiler.disable
+def _segments_of_dense_mask(mask: torch.Tensor, positions: torch.Tensor) -> Segments | None:
+    """Recognize an isolated `mlm` batch, so that the model's own config can give the window and the mask's type."""
+    is_start = positions == positions[:, :1]
+    starts = is_start.flatten().nonzero()[:, 0]
+    edges = torch.nn.functional.pad(starts, (0, 1), value=positions.numel()).int()
+    segments = Segments(edges, positions.shape[1])
+    ours = _additive_mask(segments.numbers(*positions.shape), False, mask.dtype)
+    return segments if (mask == 0).equal(ours == 0) else None
+
+
+def _refuse_hazards(model: Any, fit: Fit, segments: Segments, inputs: Inputs) -> None:
+    text_config = model.config.get_text_config()
+    if text_config._attn_implementation != fit.implementation:
+        raise ConfigError("the model's attention was changed after `streampack.isolate(model)`: call that again")
+    if inputs.get("token_type_ids") is not None and text_config is not model.config:
+        raise ConfigError(
+            "a multimodal model takes a `token_type_ids` of 1 for an image, whose tokens see later ones. "
+            "Leave the objective's `token_type_ids` out."
+        )
+    if torch.compiler.is_compiling():  # the rest reads tensors' values
+        return
+    mask, num_tokens = inputs.get("attention_mask"), inputs["position_ids"].numel()
+    if getattr(mask, "ndim", None) == 2 and not mask.all():
+        raise ConfigError("a packed batch says by its boundaries where its padding is: pass no `attention_mask`")
+    if int(segments.edges[-1]) != num_tokens:
+        raise ConfigError(
+            f"the batch's boundaries are those of {int(segments.edges[-1])} tokens, and the model was given "
+            f"{num_tokens}. Pass the whole batch: a share from `batch.shard` needs attention that spans the ranks."
+        )
+
+
+def _with_boundaries(inputs: Inputs, fit: Fit, segments: Segments) -> Inputs:
+    """Return the inputs with the boundaries and no mask, and with the positions that the model expects."""
+    positions = inputs["position_ids"]
+    inputs = {key: value for key, value in inputs.items() if key != "attention_mask"}
+    inputs["position_ids"] = positions - positions[:, :1] + fit.first_position
+    inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = segments.edges
+    inputs["max_length_q"] = inputs["max_length_k"] = segments.longest
+    if fit.is_causal:
+        inputs["use_cache"] = False
+    return inputs
+
+
+def _additive_mask(numbers: torch.Tensor, is_causal: bool, dtype: torch.dtype) -> torch.Tensor:
+    may_attend = numbers[:, None, :, None] == numbers[:, None, None, :]
+    if is_causal:
+        may_attend = may_attend.tril()
+    return numbers.new_zeros((), dtype=dtype).where(may_attend, torch.finfo(dtype).min)
+
+
+def _reshaped(values: Any, old: tuple[int, int], new: tuple[int, int]) -> Any:
+    """Give the `new` rows to each tensor among `values` that has the `old` ones."""
+
+    def reshape(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.reshape(*new, *tensor.shape[2:]) if tensor.shape[:2] == old else tensor
+
+    return tree_map_only(torch.Tensor, reshape, values)
