@@ -56,12 +56,11 @@ data.load_state_dict(data.gather_state_dict())
 """
 
 
-def test_a_type_checker_catches_a_wrong_name_or_type(monkeypatch):
-    monkeypatch.chdir(ROOT)
-    report, _, _ = mypy.run(["-c", TYPED])  # with the project's settings, so that `make lint` has filled its cache
-    found = {
-        int(line.split(":")[1]) for line in report.splitlines() if line.startswith("<string>") and "error:" in line
-    }
+def test_a_type_checker_catches_a_wrong_name_or_type(monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT)  # for the project's settings, and the cache that `make lint` has filled
+    (script := tmp_path / "typed.py").write_text(TYPED)
+    report, _, _ = mypy.run([str(script)])
+    found = {int(line.split(":")[1]) for line in report.splitlines() if "typed.py:" in line and ": error:" in line}
     assert found == {number for number, line in enumerate(TYPED.splitlines(), 1) if line.endswith("# wrong")}
 
 
