@@ -45,7 +45,7 @@ def stream_at_step(arguments: Namespace, settings: dict[str, Any]) -> Stream:
         except ValueError as error:
             raise StateError(f"{arguments.state} is not a state saved as JSON: {error}") from None
         saved = state.decode(saved.get("data", saved) if isinstance(saved, dict) else saved)
-        saved.rows = 0  # its cursors are those of its step's start, which any topology can take
+        saved = saved.at_start_of_step()
     setup, _ = whole_setup(settings, saved is not None)
     stream = Stream(setup, resumed(setup, saved) if saved else setup.beginning())
     return stream if arguments.step is None else sought(stream, stream.start, arguments.step)

@@ -9,9 +9,10 @@ import numpy as np
 from streampack.cli.page import write_page
 from streampack.cli.settings import read_settings, whole_setup
 from streampack.cli.terminal import report
+from streampack.config import Config
 from streampack.core.cores import usable_cores
 from streampack.core.records import PASSED_OVER
-from streampack.inspection import survey
+from streampack.inspection import balance, survey
 from streampack.lanes.grid import sharing
 from streampack.lanes.lane import Lanes
 
@@ -38,12 +39,23 @@ def run(arguments: Namespace) -> None:
         figures.update(planned_epochs=planned, documents_by_length=figures.pop("documents_by_length"))
     is_exact = arguments.exact or all(found.scale == 1 for _, found in surveys)
     totals = {name: sum(figures[name] for figures in sources.values()) for name in ("documents", "tokens")}
-    plan = {"global_batch_size": size, "world_size": world_size, "planned_steps": int(steps)}
+    plan: dict[str, Any] = {"global_batch_size": size, "world_size": world_size, "planned_steps": int(steps)}
+    if _can_be_balanced(config, size, world_size):
+        surveyed = [
+            balance.SurveyedRows(np.array(found.row_costs or [0]), max(1, num_rows / lanes.grid.num_lanes))
+            for (lanes, found), num_rows in zip(surveys, rows, strict=True)
+        ]
+        plan["slowest_rank_over_mean"] = balance.slowest_over_mean(setup, start, surveyed, world_size)
     figures = {"counted": "all" if is_exact else "a sample", **totals, **plan, "sources": sources}
     if arguments.html:
         by_source = dict(zip(sources, epochs, strict=True))
         write_page(arguments.html, "stats.html", title="Corpus statistics", figures=figures, epochs=by_source)
     report(figures, arguments.json)
+
+
+def _can_be_balanced(config: Config, global_batch_size: int, world_size: int) -> bool:
+    """Tell whether several ranks share each step equally, under a packing that allows a `row_order`."""
+    return world_size > 1 and global_batch_size % world_size == 0 and not config.packing.needs_fixed_batch
 
 
 def _figures(lanes: Lanes, found: survey.Survey, global_batch_size: int, world_size: int) -> dict[str, Any]:

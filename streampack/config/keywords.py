@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, TypedDict, get_args, get_type_hints
 
 import msgspec
 
-from streampack.config.schema import Config, Dtype
+from streampack.config.schema import Config, Dtype, RowOrder
 from streampack.custom import CustomFormat, CustomObjective
 
 Path = str | os.PathLike[str]
@@ -32,6 +32,9 @@ class Settings(TypedDict, total=False):
     seed: Annotated[int, "Of the order, the mix and the masks."]
     shuffle: Annotated[bool, "False gives the files' own order."]
     shuffle_mb: Annotated[float | None, "Text in the shuffle buffers of all lanes together; by default 4 MB a lane."]
+    row_order: Annotated[
+        RowOrder, '"balanced" gives all ranks rows of like cost in a step; "shuffled" spreads out a long document.'
+    ]
     packing: Annotated[PackingName | Mapping[str, Any], 'How documents become rows: a name, or {"kind": name, ...}.']
     objective: Annotated[
         ObjectiveName | Mapping[str, Any] | CustomObjective, "How rows become a batch, in the same two forms."

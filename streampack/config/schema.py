@@ -22,6 +22,7 @@ Weight = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
 Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
 Conditions = list[tuple[str, Operator, Any]]
 Dtype = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
+RowOrder = Literal["stream", "shuffled", "balanced"]
 
 LONE_SOURCE = "default"  # the name of a source that is not part of a mix
 MAX_SEQ_LEN = 1 << 24
@@ -97,6 +98,7 @@ class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     global_batch_size: Positive | None = None
     seq_len: Annotated[int, msgspec.Meta(ge=1, le=MAX_SEQ_LEN)] | None = None
     packing: Any = None
+    row_order: RowOrder | None = None
     exclude: list[str] | str | None = None
     where: Conditions | dict[str, Conditions] | None = None  # for all sources, or by their names
 
@@ -106,7 +108,7 @@ class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def only_filters(self) -> bool:
-        is_more = self.weights or self.global_batch_size or self.seq_len or self.packing
+        is_more = self.weights or self.global_batch_size or self.seq_len or self.packing or self.row_order
         return bool(self.exclude or self.where) and not is_more
 
     def conditions(self, source: str) -> Conditions:
@@ -140,6 +142,7 @@ class Config(Reading, kw_only=True):
     seed: Natural = 0
     shuffle: bool = True
     shuffle_mb: Amount | None = None
+    row_order: RowOrder = "stream"
     packing: AnyPacking = Concat()
     objective: AnyObjective | Custom = Causal()
     bos: bool | int | str | None = None
@@ -173,6 +176,15 @@ class Config(Reading, kw_only=True):
             raise ConfigError("this packing's rows depend on the global batch size, so no phase may change it")
         self._check_phases(sources)
         self._check_mix(sources)
+        self._check_row_order()
+
+    def _check_row_order(self) -> None:
+        for row_order in (self.row_order, *(phase.row_order for phase in self.phases)):
+            if row_order not in (None, "stream") and self.packing.needs_fixed_batch:
+                raise ConfigError(
+                    f"row_order={row_order!r} moves rows between steps, which would undo the order that "
+                    "`contiguous` or `sort_by_length` gives them. Leave out either that option or `row_order`."
+                )
 
     def _check_phases(self, sources: dict[str, SourceConfig]) -> None:
         packings = [self.packing, *(phase.packing for phase in self.phases if phase.packing)]

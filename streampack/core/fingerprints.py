@@ -15,6 +15,7 @@ KIND_OF_END = "kind of end (epochs or steps)"
 PHASES = "phases"
 CLASSES = "labels or regression"
 FIM = "fim"
+ROW_ORDER = "row_order"
 SINCE_VERSION_2 = (CLASSES,)
 
 # Of a source. A state lists their values in this order.

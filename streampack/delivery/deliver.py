@@ -16,6 +16,7 @@ from streampack.schedule.mixing import slot_numbers
 from streampack.schedule.state import State
 from streampack.schedule.steps import StepPlan, Turn
 from streampack.schedule.stream import Stream
+from streampack.schedule.windows import cursor_step
 
 EMPTY = -1  # the source of an empty row
 
@@ -40,7 +41,7 @@ class Delivery:
         return self.state_at(step + 1) if rows_done == per_rank else self.state_at(step, rows_done)
 
     def state_at(self, step: int, rows: int = 0) -> State:
-        ticks = self.plan.ticks_at(step)
+        ticks = self.plan.ticks_at(cursor_step(self.stream.timeline, step))
         starts = dict(self.starts_before)
         for cell, read in self.starts.items():
             if num_begun := bisect_left(read, ticks[cell], key=lambda start: start.tick):

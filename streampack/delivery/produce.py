@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.core.tokens import offsets_of
+from streampack.core import keyed
+from streampack.delivery.row_order import attention_costs, destinations
 from streampack.errors import DataError, StreampackError
 from streampack.lanes.cursor import SliceStart
 from streampack.lanes.lane import OpenLane, Slice
@@ -43,8 +44,9 @@ class LaneRows:
 class _Read(NamedTuple):
     cell: int
     ticks: TickRange
+    stride: int  # the ticks in a row
     lane: OpenLane
-    indices: np.ndarray  # of its rows; a lane that ranks share has some that are _NOT_OURS
+    places: np.ndarray  # in the plan, that its rows fill in the stream's own order
 
 
 class Producer:
@@ -84,8 +86,14 @@ class Producer:
     def _read_all(self, plan: StepPlan) -> LaneRows:
         found = LaneRows()
         are_all_ours = plan.is_own.all()
+        is_own = plan.is_own.ravel()
+        # The index of each place among this process's rows. A lane that ranks share fills others' places too.
+        by_place = np.where(is_own, np.cumsum(is_own) - 1, _NOT_OURS)
         for read in self._reads(plan):  # all lanes are opened before any is read, so that their remote reads overlap
-            rows, indices = self._read(read, plan, found), read.indices
+            rows, slices = self._read(read, plan)
+            indices = by_place[self._ordered_places(read, plan, rows, slices)]
+            for used in slices:
+                self._note(used, read, plan, indices, found)
             if not are_all_ours and indices.min() == _NOT_OURS:
                 is_ours = indices != _NOT_OURS
                 rows, indices = rows[is_ours], indices[is_ours]
@@ -95,19 +103,17 @@ class Producer:
 
     def _reads(self, plan: StepPlan) -> list[_Read]:
         strides = self._stream.schedule.strides_at(plan.step)
-        is_own = plan.is_own.ravel()
-        by_slot = np.where(is_own, np.cumsum(is_own) - 1, _NOT_OURS)
-        by_cell = by_slot[np.argsort(plan.cells, axis=None, kind="stable")]
-        edges = offsets_of(plan.rows_per_cell(plan.stop_step)).tolist()
+        places_by_cell = plan.places_by_cell()
         needed = set(plan.cells[plan.is_own].tolist())
         reads = []
         for cell in self._cells:
             if cell not in needed:
                 continue
-            first = edges[cell]
-            for ticks in self._tick_ranges(plan, cell, edges[cell + 1] - first):
+            places, first = places_by_cell[cell], 0
+            for ticks in self._tick_ranges(plan, cell, len(places)):
                 stop = first + ticks.num_rows(strides)
-                reads.append(_Read(cell, ticks, self._lane(cell, ticks, plan), by_cell[first:stop]))
+                lane = self._lane(cell, ticks, plan)
+                reads.append(_Read(cell, ticks, strides[ticks.source], lane, places[first:stop]))
                 first = stop
         return reads
 
@@ -138,7 +144,8 @@ class Producer:
         self._open[cell] = ticks, lane
         return lane
 
-    def _read(self, read: _Read, plan: StepPlan, found: LaneRows) -> np.ndarray:
+    def _read(self, read: _Read, plan: StepPlan) -> tuple[np.ndarray, list[Slice]]:
+        """Cut a read's rows from its lane, and give them with the slices that they use."""
         stream, wanted = self._stream, read.ticks
         lanes = stream.lanes[wanted.source]
         recipe = lanes.stage_at(plan.step).recipe
@@ -156,22 +163,38 @@ class Producer:
                 f"{lanes.source.description} no longer gives the rows that were counted. Either it changed, or "
                 "`transform` does not always give the same result for the same record."
             )
-        for used in slices:
-            if is_last or used.start.tick < wanted.stop:
-                self._note(used, read, recipe.ticks_per_row, found)
-        return packing.rows(ticks, len(read.indices), spec, wanted.start == 0)
+        used = [one for one in slices if is_last or one.start.tick < wanted.stop]
+        return packing.rows(ticks, len(read.places), spec, wanted.start == 0), used
 
-    def _note(self, used: Slice, read: _Read, stride: int, found: LaneRows) -> None:
+    def _ordered_places(self, read: _Read, plan: StepPlan, rows: np.ndarray, slices: list[Slice]) -> np.ndarray:
+        """Give the place that each row takes under the plan's `row_order`. The rows themselves stay unmoved."""
+        stream = self._stream
+        row_order = stream.timeline.row_order(plan.step)
+        if row_order == "stream":
+            return read.places
+        # A row is of the epoch in which it ends, so that no text of a later epoch comes early.
+        stops = read.ticks.start + read.stride * np.arange(1, len(rows) + 1)
+        last_slices = np.searchsorted([one.start.tick for one in slices], np.minimum(stops, read.ticks.stop)) - 1
+        epochs = np.array([one.start.epoch for one in slices])[last_slices]
+        costs = attention_costs(rows[:, : plan.shape.seq_len]) if row_order == "balanced" else np.zeros(len(rows))
+        key = keyed.key(stream.setup.config.seed, stream.start.epoch, "row order")
+        steps, slots = plan.steps_and_slots(read.places)
+        return read.places[destinations(key, steps, slots, epochs, costs)]
+
+    def _note(self, used: Slice, read: _Read, plan: StepPlan, indices: np.ndarray, found: LaneRows) -> None:
         source, epoch = read.ticks.source, used.start.epoch
+        row = min((used.start.tick - read.ticks.start) // read.stride, len(indices) - 1)  # in which it starts
+        found.starts.setdefault(read.cell, []).append(used.start)
+        # A slice is counted by whoever has its first row, so that the ranks' counts add up.
+        if used.counts and row >= 0 and indices[row] != _NOT_OURS:
+            found.counts[source].update(used.counts)
+        step, _ = plan.steps_and_slots(read.places[max(0, row)])
+        if step >= self._stream.schedule.end_step:  # a window reads on past the end, where no epoch begins
+            return
         settings = self._stream.lanes[source].source
         if settings.config.max_epochs and epoch >= settings.config.max_epochs:
             raise DataError(
                 f"source {settings.name!r} has run through its max_epochs of {epoch}. "
                 "Lower its weight, end sooner, or allow more."
             )
-        found.starts.setdefault(read.cell, []).append(used.start)
         found.epochs[source] = max(epoch + 1, found.epochs.get(source, 0))
-        # A slice is counted by whoever has its first row, so that the ranks' counts add up.
-        row = min((used.start.tick - read.ticks.start) // stride, len(read.indices) - 1)
-        if used.counts and row >= 0 and read.indices[row] != _NOT_OURS:
-            found.counts[source].update(used.counts)

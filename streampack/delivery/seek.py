@@ -12,6 +12,7 @@ from streampack.lanes.count import Bar
 from streampack.lanes.cursor import Change, SliceStart
 from streampack.schedule.state import State
 from streampack.schedule.stream import Stream
+from streampack.schedule.windows import cursor_step
 from streampack.storage import Reader
 
 
@@ -21,7 +22,8 @@ def sought(stream: Stream, latest: State, step: int) -> Stream:
     if not 0 <= step <= end_step:
         raise StateError(f"there is no step {step:,}: the stream has {end_step:,} steps")
     if stream.finite:
-        return Stream(setup, stream.state_at(step, 0, stream.finite.ticks(step), {}))
+        ticks = stream.finite.ticks(cursor_step(stream.timeline, step))
+        return Stream(setup, stream.state_at(step, 0, ticks, {}))
     earlier = [state for state in (latest, stream.start) if state.step <= step]
     return _replayed(Stream(setup, earlier[0] if earlier else _rewound(stream)), step)
 
@@ -40,7 +42,7 @@ def first_step(stream: Stream) -> list[Delivery]:
 def _rewound(stream: Stream) -> State:
     start = stream.start
     sources = {name: replace(source, cursors=None) for name, source in start.sources.items()}
-    first = replace(start, step=0, rows=0, shapes=start.shapes[:1], sources=sources)
+    first = replace(start, step=0, rows=0, window=None, shapes=start.shapes[:1], sources=sources)
     if len(sources) > 1 or stream.setup.timeline(first).shapes != stream.timeline.shapes:
         raise StateError(
             f"cannot seek back from step {start.step:,}: the weights or the batch's shape may have been "
@@ -52,8 +54,9 @@ def _rewound(stream: Stream) -> State:
 def _replayed(stream: Stream, step: int) -> Stream:
     setup, cells = stream.setup, stream.schedule.own_cells
     ticks, plan = stream.schedule.first_ticks, None
+    standing_step = cursor_step(stream.timeline, step)
     for plan in replace_field(stream.schedule, end_step=step).plans():
-        ticks = plan.ticks_at(plan.stop_step)
+        ticks = plan.ticks_at(min(plan.stop_step, standing_step))
     total = sum(int(ticks[cell]) - stream.first_starts[cell].tick for cell in cells)
     with setup.reader() as reader, Bar(f"replaying to step {step:,}", total, "") as bar:
 

@@ -9,6 +9,7 @@ import numpy as np
 from streampack.core.tokens import DOCUMENT, Tokens, divide_up
 from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import nothing_kept
+from streampack.delivery.row_order import attention_costs
 from streampack.lanes import count
 from streampack.lanes.cursor import SliceStart
 from streampack.lanes.lane import Lanes
@@ -20,6 +21,8 @@ from streampack.sharder.executors import runner
 from streampack.storage import Reader
 
 _TASKS_PER_WORKER = 4
+_MOST_COSTED_TOKENS = 1 << 25  # enough rows to tell how their costs vary
+_COSTED_AT_ONCE = 1 << 20  # tokens, with their padding
 
 
 @dataclass
@@ -28,12 +31,14 @@ class Survey:
 
     counts: Counter[str] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)  # documents by their tokens' bit length
+    row_costs: list[int] = field(default_factory=list)  # the attention costs of its first whole rows
     scale: float = 1  # from what was counted to one epoch
 
 
 @dataclass
 class _SurveyedLanes(Lanes):
     found: Survey = field(default_factory=Survey)
+    rest: np.ndarray | None = None  # the ticks after the last row that was costed
 
     def tokenize(self, chunk: DocumentChunk, recipe: Recipe, epoch: int) -> tuple[Tokens, np.ndarray]:
         tokens, owners = super().tokenize(chunk, recipe, epoch)
@@ -54,7 +59,24 @@ class _SurveyedLanes(Lanes):
             )
             num_cut = int(np.count_nonzero(first_rows != last_rows))
         self.found.counts.update(chunk.counts, ticks=len(packed), packed_tokens=len(ids), cut_documents=num_cut)
+        self._cost_rows(packed, recipe)
         return packed
+
+    def _cost_rows(self, packed: Packed, recipe: Recipe) -> None:
+        packing, spec, stride = recipe.packing, recipe.spec, recipe.ticks_per_row
+        lookahead = packing.lookahead(spec)
+        num_ticks = divide_up(_COSTED_AT_ONCE, spec.width) * stride
+        for first in range(0, len(packed), num_ticks):
+            if len(self.found.row_costs) * spec.width >= _MOST_COSTED_TOKENS:
+                return
+            ticks = packed[first : min(first + num_ticks, len(packed))]
+            if self.rest is not None:
+                ticks = np.concatenate([self.rest, ticks])
+            num_rows = max(0, len(ticks) - lookahead) // stride
+            self.rest = ticks[num_rows * stride :]
+            if num_rows:
+                rows = packing.rows(ticks[: num_rows * stride + lookahead], num_rows, spec, False)
+                self.found.row_costs += attention_costs(rows[:, : spec.seq_len]).tolist()
 
     def _rows_of(self, packed: Packed, tick: int, places: np.ndarray) -> np.ndarray:
         if isinstance(packed, PaddedRows):
@@ -81,6 +103,7 @@ def exact(lanes: Lanes, workers: int) -> Survey:
             counted += lane_counts
             total.counts.update(found.counts)
             total.lengths.update(found.lengths)
+            total.row_costs += found.row_costs
             progress.update(lanes.source.units.text_bytes * (lanes.epochs or 1) * len(lane_counts) // num_lanes)
     count.save(lanes, counted)
     return total

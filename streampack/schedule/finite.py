@@ -117,7 +117,7 @@ class Pass:
     def is_filled(self, steps: np.ndarray | int, slots: np.ndarray, size: int) -> np.ndarray:
         """The last step's rows are spread evenly over its slots, and so over the ranks of any topology."""
         is_filled_at_last = slots * self._last_rows % size < self._last_rows
-        return (steps < self._last_step) | is_filled_at_last
+        return (steps < self._last_step) | ((steps == self._last_step) & is_filled_at_last)
 
     def ticks(self, step: int) -> np.ndarray:
         """How many ticks each cell has given before `step`, while it reads its own lane of a lone source."""

@@ -11,6 +11,7 @@ from streampack.lanes.source import Source
 from streampack.schedule.setup import Setup
 from streampack.schedule.state import SourceState, State
 from streampack.schedule.timeline import Timeline
+from streampack.schedule.windows import require_same_window
 
 _READABLE = (fingerprints.SEED, fingerprints.SHUFFLE, fingerprints.SEQ_LEN)  # the others are digests
 
@@ -18,6 +19,7 @@ _READABLE = (fingerprints.SEED, fingerprints.SHUFFLE, fingerprints.SEQ_LEN)  # t
 def resumed(setup: Setup, state: State) -> State:
     """The state as this dataset will run it. Raises StateError if it would not go on exactly."""
     timeline = setup.timeline(state)
+    _require_same_row_order(setup, state)
     ours = setup.fingerprint(timeline, state.step, state.rows)
     unknown_to_it = {name: ours[name] for name in fingerprints.SINCE_VERSION_2 if name in ours}
     _require_same(unknown_to_it | state.settings, ours)
@@ -37,6 +39,16 @@ def resumed(setup: Setup, state: State) -> State:
         overridden=setup.overridden(timeline, state.steps_begun),
         skip_steps=timeline.skips,
     )
+
+
+def _require_same_row_order(setup: Setup, state: State) -> None:
+    was, now = state.settings.get(fingerprints.ROW_ORDER, "stream"), setup.config.row_order
+    if was != now:
+        phase = json.dumps({"step": state.steps_settled, "row_order": now})
+        raise StateError(
+            f"the state was saved with row_order={was!r}, not {now!r}, so it would not resume the same stream. "
+            f"Set that back, and to change the order from here on, add the phase {phase}."
+        )
 
 
 def _refuse_overridden_edits(setup: Setup, state: State, timeline: Timeline, added: list[str]) -> None:
@@ -76,6 +88,7 @@ def _check_position(setup: Setup, state: State, timeline: Timeline) -> None:
         raise StateError(
             f"this packing's rows depend on seq_len: set that back to {was.seq_len}, and add the phase {phase}"
         )
+    require_same_window(state.window, timeline, state.step, state.rows)
     if not state.rows:
         return
     is_same_step = was.is_like(now) and state.weights == timeline.weights_fingerprint(state.step)

@@ -132,6 +132,8 @@ class Setup:
         found.update(self.recipe.fingerprint)
         if config.packing.is_contiguous:
             found[fingerprints.KIND_OF_END] = str(bool(config.epochs))
+        if config.row_order != "stream":
+            found[fingerprints.ROW_ORDER] = config.row_order
         return found
 
     def fingerprint(self, timeline: Timeline, step: int, rows: int) -> dict[str, str]:

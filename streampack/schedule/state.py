@@ -12,6 +12,7 @@ from streampack.lanes.cursor import Cursor
 from streampack.lanes.grid import Grid
 from streampack.schedule.steps import Turn
 from streampack.schedule.timeline import StepShape
+from streampack.schedule.windows import OpenWindow
 
 VERSION = 2  # version 1 lacks some fingerprints, and all that came with stripes and stages
 
@@ -39,7 +40,7 @@ class SourceState(msgspec.Struct, array_like=True):
 
 
 class State(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A moment of a stream. Its cursors are those of the start of `step`."""
+    """A moment of a stream. Its cursors are those of the start of `step`, or of its `window` if it has one."""
 
     epoch: Natural = 0  # from `set_epoch`
     step: Natural = 0
@@ -53,11 +54,22 @@ class State(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     tokens: dict[str, int] = {}  # that each source of a mix has given, on all ranks, with their padding
     overridden: dict[str, float] = {}  # the settings that phases have taken the place of
     bound_epochs: int | None = None  # set once a finite pass has left the endless stream's order
+    window: OpenWindow | None = None  # only within a window of a `row_order`
     turn: Turn | None = None  # only in a DataLoader worker's state
 
     @property
     def steps_begun(self) -> int:
         return self.step + 1 if self.rows else self.step
+
+    @property
+    def steps_settled(self) -> int:
+        """The steps whose rows can no longer change: those that have begun, and the rest of their window."""
+        return self.window.stop if self.window else self.steps_begun
+
+    def at_start_of_step(self) -> State:
+        """Forget the rows of this step that have been given, so that any topology can take the state."""
+        is_within_window = self.window is not None and self.window.start < self.step
+        return msgspec.structs.replace(self, rows=0, window=self.window if is_within_window else None)
 
 
 def encode(state: State) -> StateDict:

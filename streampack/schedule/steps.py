@@ -1,18 +1,22 @@
 """Which cell fills each slot of each step, and which of those slots are this process's.
 
-Steps are planned many at a time, so that the work on rows can be done an array at a time.
+Steps are planned many at a time, so that the work on rows can be done an array at a time. Under a
+`row_order`, a plan is a whole window, even where only some of its steps are to be given.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
+from streampack.core.tokens import offsets_of
 from streampack.schedule import mixing
 from streampack.schedule.cells import Cells
 from streampack.schedule.finite import Pass, Strides
 from streampack.schedule.timeline import StepShape, Timeline
+from streampack.schedule.windows import cursor_step, window_at
 
 _PLAN_TOKENS = 1 << 20
 _MOST_PLAN_TOKENS = 1 << 22
@@ -63,6 +67,16 @@ class StepPlan:
         steps, slots = self.is_own.nonzero()
         return steps + self.step, slots + self.first_slot
 
+    def places_by_cell(self) -> list[np.ndarray]:
+        """List the places that each cell fills, in order. A place is an index into the flattened `cells`."""
+        places = np.argsort(self.cells, axis=None, kind="stable")
+        edges = offsets_of(self.rows_per_cell(self.stop_step)).tolist()
+        return [places[start:stop] for start, stop in pairwise(edges)]
+
+    def steps_and_slots(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        steps, slots = np.divmod(places, self.cells.shape[1])
+        return steps + self.step, slots + self.first_slot
+
     def rows_per_cell(self, stop_step: int) -> np.ndarray:
         cells = self.cells[: stop_step - self.step].ravel()
         return np.bincount(cells, minlength=len(self.ticks) + 1)[:-1]
@@ -82,7 +96,7 @@ class Schedule:
     mix_key: int
     first_step: int
     rows_done: int
-    first_ticks: np.ndarray  # of each cell
+    first_ticks: np.ndarray  # of each cell, at the `cursor_step` of the first step
     first_tokens: np.ndarray  # of each source
     end_step: int
     finite: Pass | None
@@ -100,7 +114,7 @@ class Schedule:
         return rows // self.topology.batch_size
 
     def plans(self, turn: Turn | None = None) -> Iterator[StepPlan]:
-        step, ticks = self.first_step, self.first_ticks
+        step, ticks = cursor_step(self.timeline, self.first_step), self.first_ticks
         most_steps = 1
         batches_before = 0
         tokens = self.first_tokens
@@ -127,22 +141,32 @@ class Schedule:
         if size not in self._slots:
             self._slots[size] = self.cells.slots_around(rank, world_size, size)
         slots = self._slots[size]
-        num_steps = min(most_steps, max(1, self._plan_tokens(shape) // (len(slots) * shape.seq_len)))
-        steps = np.arange(step, min(step + num_steps, self.timeline.next_change(step, self.end_step)))
+        if window := window_at(self.timeline, step):
+            steps = np.arange(step, window.stop)
+        else:
+            num_steps = min(most_steps, max(1, self._plan_tokens(shape) // (len(slots) * shape.seq_len)))
+            steps = np.arange(step, min(step + num_steps, self.timeline.next_change(step, self.end_step)))
 
         is_own = np.zeros((len(steps), len(slots)), bool)
-        if not self.timeline.is_skipped(step):
-            first = size * rank // world_size - slots[0]
-            is_own[:, first : first + size // world_size] = True
-            if step == self.first_step:
-                is_own[0, : first + self.rows_done] = False
+        first = size * rank // world_size - slots[0]
+        is_own[self._are_given(steps), first : first + size // world_size] = True
+        is_own[steps == self.first_step, : first + self.rows_done] = False
         strides = np.array(self.strides_at(step))[self.cells.sources]
         if len(tokens) > 1 and not self.finite:
             rows = mixing.rows_by_source(self.mix_key, self.timeline.weights(steps), steps, size)
         else:
             rows = np.zeros((len(steps), len(tokens)), np.int64)  # only a mix needs them counted
+        if step < self.first_step:  # the state has counted the steps of its window that are done
+            tokens = tokens - rows[: self.first_step - step].sum(axis=0) * shape.seq_len
         cells = self._cells_of(steps, slots, size, rows)
         return StepPlan(step, shape, int(slots[0]), cells, is_own, ticks, strides, changes, tokens, rows)
+
+    def _are_given(self, steps: np.ndarray) -> np.ndarray:
+        """Tell which of these steps are neither done, skipped nor past the end."""
+        are_given = (self.first_step <= steps) & (steps < self.end_step)
+        for first, last in self.timeline.skips:
+            are_given &= (steps < first) | (last < steps)
+        return are_given
 
     def _plan_tokens(self, shape: StepShape) -> int:
         return min(max(_PLAN_TOKENS, _ROWS_PER_CELL * len(self.own_cells) * shape.seq_len), _MOST_PLAN_TOKENS)

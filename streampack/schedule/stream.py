@@ -13,6 +13,7 @@ from streampack.schedule.finite import Pass, Strides, TickRange
 from streampack.schedule.setup import Setup
 from streampack.schedule.state import State
 from streampack.schedule.steps import Schedule, StepPlan
+from streampack.schedule.windows import cursor_step, open_window
 
 
 class Stream:
@@ -30,7 +31,7 @@ class Stream:
         if self.finite:  # its count has a start for every tick, so it needs no cursors
             cells, end_step = self.finite.cells, self.finite.end_step
             self.first_starts = dict.fromkeys(cells.of_share(topology.rank, topology.world_size), SliceStart())
-            first_ticks = self.finite.ticks(start.step)
+            first_ticks = self.finite.ticks(cursor_step(self.timeline, start.step))
         else:
             cells = Cells([(lanes.grid.columns, lanes.grid.depth) for lanes in self.lanes])
             end_step = setup.end_step(self.timeline)
@@ -86,7 +87,7 @@ class Stream:
             largest = max((lanes.grid for lanes in self.lanes), key=lambda grid: grid.num_lanes)
             cells = Cells([(largest.columns, largest.depth)])
         planned = Pass(counts, whole_lanes, cells, strides, config.drop_last)
-        if start.bound_epochs is None and start.steps_begun and not planned.is_on_own_lanes(start.steps_begun):
+        if start.bound_epochs is None and start.steps_begun and not planned.is_on_own_lanes(start.steps_settled):
             raise StateError(
                 f"the state, at step {start.step:,}, is too far on for a pass with epochs={config.epochs}: "
                 "some lane has gone past its end. Resume with `steps`, `num_tokens` or more epochs."
@@ -99,7 +100,7 @@ class Stream:
         rank, world_size = self.setup.topology.rank, self.setup.topology.world_size
         saved = [self.start.sources[lanes.source.name].cursors for lanes in self.lanes]
         by_lane = [{cursor.lane: cursor for cursor in cursors or []} for cursors in saved]
-        stage = self.timeline.stage(self.start.step - 1)
+        stage = self.timeline.stage(cursor_step(self.timeline, self.start.step) - 1)
         found = {}
         for cell in cells.of_share(rank, world_size):
             source, lane = cells.lane_of(cell)
@@ -123,7 +124,7 @@ class Stream:
     def state_at(
         self, step: int, rows: int, ticks: np.ndarray, starts: dict[int, SliceStart], plan: StepPlan | None = None
     ) -> State:
-        """`ticks` are the cells' at the start of `step`, and `starts` are at or before them. `plan` reaches it."""
+        """`ticks` are the cells' at the step's `cursor_step`, and `starts` at or before them. `plan` reaches it."""
         setup, timeline = self.setup, self.timeline
         state = replace(
             self.start,
@@ -135,15 +136,17 @@ class Stream:
             settings=setup.fingerprint(timeline, step, rows),
             sources=dict(self.start.sources),
             bound_epochs=None,
+            window=open_window(timeline, step, rows),
             turn=None,
         )
         state.overridden = setup.overridden(timeline, state.steps_begun)
         if plan and len(self.lanes) > 1 and not self.finite:
             state.tokens = state.tokens | dict(zip(timeline.source_names, plan.tokens_at(step).tolist(), strict=True))
         cursors: list[list[Cursor]] = [[] for _ in self.lanes]
-        if self.finite and not self.finite.is_on_own_lanes(state.steps_begun):
+        if self.finite and not self.finite.is_on_own_lanes(state.steps_settled):
             state.bound_epochs = setup.config.epochs
         else:
+            standing_step = cursor_step(timeline, step)
             for cell in self.schedule.own_cells:
                 source, lane = self.schedule.cells.lane_of(cell)
                 if self.finite and lane >= len(self.finite.counts[source]):
@@ -151,7 +154,7 @@ class Stream:
                 tick = int(ticks[cell])
                 start = self.finite.counts[source][lane].start_before(tick) if self.finite else starts[cell]
                 changes = self.changes(cell, plan) if plan else self.first_changes.get(cell, ())
-                pending = tuple(one for one in changes if start.packed_in < one.stage < step)
+                pending = tuple(one for one in changes if start.packed_in < one.stage < standing_step)
                 cursors[source].append(Cursor(lane, start, tick - start.tick, pending))
         for lanes, own in zip(self.lanes, cursors, strict=True):
             state.sources[lanes.source.name] = replace(state.sources[lanes.source.name], cursors=own)

@@ -1,4 +1,4 @@
-"""What changes with the step: its shape, the sources' weights, and whether it is passed over."""
+"""What changes with the step: its shape, the sources' weights, the order of its rows, and whether it is passed over."""
 
 from bisect import bisect_right
 from itertools import pairwise
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.config import Config, Phase
-from streampack.config.schema import Conditions
+from streampack.config.schema import Conditions, RowOrder
 from streampack.core import keyed
 from streampack.core.tokens import divide_up
 from streampack.corpus.filters import Filters
@@ -50,12 +50,16 @@ class Timeline:
         self.phases += [(self._start_of(phase), phase) for phase in config.phases if phase.only_filters]
         self.phases.sort(key=lambda entry: entry[0])
         self._first_packing = config.packing
+        self._first_row_order = config.row_order
         self.source_names = list(weights)
         self._first_weights = self._shares(weights)
         # The steps, after the first, at which lanes go on by other rules.
         self.stages = sorted({start for start, phase in self.phases if start and _changes_lanes(phase)})
         if config.epochs:  # only `concat` may change its seq_len there, which leaves its ticks as they are
             self.stages = []
+        # The steps at which the shape, the stage or the row order changes. No plan or window reaches across one.
+        self.edges = [*(shape.step for shape in self.shapes), *self.stages]
+        self.edges += [start for start, phase in self.phases if phase.row_order]
 
     def _start_of(self, phase: Phase) -> int:
         return self.step_after(phase.num_tokens or 0) if phase.step is None else phase.step
@@ -80,6 +84,10 @@ class Timeline:
     def packing(self, step: int) -> Packing:
         packings = [self._first_packing, *(phase.packing for phase in self.begun(step + 1) if phase.packing)]
         return packings[-1]
+
+    def row_order(self, step: int) -> RowOrder:
+        later = [phase.row_order for phase in self.begun(step + 1) if phase.row_order]
+        return later[-1] if later else self._first_row_order
 
     def filters(self, step: int, source: str) -> Filters:
         return filters_of(self.begun(step + 1), source)
@@ -132,8 +140,8 @@ class Timeline:
         return any(first <= step <= last for first, last in self.skips)
 
     def next_change(self, step: int, end: int) -> int:
-        """The next step at which the shape or the stage changes, or skipping starts or stops."""
-        edges = [*(shape.step for shape in self.shapes), *self.stages]
+        """The next step at which the shape, the stage or the row order changes, or skipping starts or stops."""
+        edges = list(self.edges)
         for first, last in self.skips:
             edges += (first, last + 1)
         return min([end, *(edge for edge in edges if edge > step)])
@@ -178,6 +186,8 @@ class Timeline:
                 if _changes_lanes(phase):
                     packing = phase.packing.identity() if phase.packing else None
                     entry += (phase.seq_len, packing, phase.excluded, _conditions_identity(phase.where))
+                if phase.row_order:
+                    entry += (phase.row_order,)
                 begun.append(entry)
         return keyed.digest(begun)
 
