@@ -16,7 +16,7 @@ from streampack.objectives.base import inputs_and_labels
 
 
 class Row(NamedTuple):
-    """What no topology may change about a row. Its padding is left out."""
+    """No topology may change any of this about a row. Its padding is left out."""
 
     step: int
     source: str | None
@@ -26,7 +26,7 @@ class Row(NamedTuple):
 
 @contextmanager
 def _without_advice() -> Iterator[None]:
-    """On topologies that only the check uses, it would read as a fault."""
+    """Silence streampack's advice, which would read as a fault on topologies that only the check uses."""
 
     def is_kept(record: logging.LogRecord) -> bool:
         return record.module != "advice"
@@ -84,7 +84,7 @@ def check_resume_at_every_batch(make: Callable[[], PackedDataset]) -> None:
 
 
 def global_rows(ranks: Iterable[Iterable[Batch]], num_batches: int | None = None) -> list[Row]:
-    """The rows of all ranks, in the order of steps and slots."""
+    """Give the rows of all ranks, in the order of steps and slots."""
     each = [[row for batch in islice(rank, num_batches) for row in rows_of(batch)] for rank in ranks]
     _require(len(set(map(len, each))) == 1, "ranks end unevenly")
     return sorted((row for rows in each for row in rows), key=lambda row: row.step)
@@ -102,7 +102,7 @@ def rows_of(batch: Batch) -> Iterator[Row]:
 
 
 def plain(batch: Batch) -> tuple[int, dict[str, Any]]:
-    """A batch as values that `==` can compare."""
+    """Give a batch as values that `==` can compare."""
 
     def listed(value: Any) -> Any:
         if isinstance(value, dict):

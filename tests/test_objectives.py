@@ -68,7 +68,9 @@ def test_batches_are_the_same_however_their_flags_are_found(texts, packing, opti
     assert stream(1, 384) == stream(-1, 384) == stream(1, 1 << 20)
 
 
-@pytest.mark.parametrize("objective", ["causal", "mlm", {"kind": "causal", "shift": True}])
+@pytest.mark.parametrize(
+    "objective", ["causal", "mlm", {"kind": "causal", "shift": True}, {"kind": "causal", "flatten": True}]
+)
 @pytest.mark.parametrize("first_id", [10, 70_000])
 def test_a_batch_comes_through_a_pipe_whole(objective, first_id):
     documents = [list(range(first_id + start, first_id + start + 700)) for start in range(0, 9000, 700)]

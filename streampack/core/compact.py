@@ -10,7 +10,7 @@ Compact = tuple[str, tuple[int, ...], str, bytes, bytes | None]
 
 
 def compact(array: np.ndarray, like: np.ndarray | None = None) -> Compact:
-    """Its values in a narrow type, or only those that differ from `like`, which the receiver will have."""
+    """Keep an array's values in a narrow type, or only those that differ from `like`, which the receiver has."""
     values, places = array, None
     if array.nbytes > _FEW_BYTES and array.dtype.kind in "iu":
         places = None if like is None else _few_differences(array, like)
@@ -29,15 +29,15 @@ def expanded(sent: Compact, like: np.ndarray | None = None) -> np.ndarray:
     values = np.frombuffer(data, narrow)
     if places is None or like is None:
         return values.astype(dtype).reshape(shape)
-    array = like.astype(dtype)
+    array = like.astype(dtype).reshape(shape)
     array.put(np.frombuffer(places, np.intp), values)
     return array
 
 
 def _few_differences(array: np.ndarray, like: np.ndarray) -> np.ndarray | None:
-    if like.shape != array.shape:
+    if like.size != array.size:  # the shapes may differ, as those of a flat batch's ids and of its rows do
         return None
-    differs = (array != like).reshape(-1)
+    differs = array.reshape(-1) != like.reshape(-1)
     return differs.nonzero()[0] if np.count_nonzero(differs) <= _MOST_CHANGED * array.size else None
 
 

@@ -30,7 +30,7 @@ def tokenizer_of(config: Config) -> Tokenizer:
 
 @dataclass(frozen=True)
 class Recipe:
-    """How one source's documents become rows. The sources of a mix share the tokenizer."""
+    """A recipe says how one source's documents become rows. The sources of a mix share the tokenizer."""
 
     tokenizer: Tokenizer
     objective: Objective
@@ -64,7 +64,7 @@ class Recipe:
     def tokenize(
         self, documents: list[bytes], counts: Counter[str], key: int = 0, origins: np.ndarray | None = None
     ) -> tuple[Tokens, np.ndarray]:
-        """The token sequences that are not empty, and the document of each. Draws go by `key` and `origins`."""
+        """Give the token sequences that are not empty, and the document of each. Draws go by `key` and `origins`."""
         places = np.arange(len(documents)) if origins is None else origins
 
         def encode(texts: list[bytes]) -> Tokens:
@@ -80,7 +80,7 @@ class Recipe:
 
     @cached_property
     def fingerprint(self) -> dict[str, str]:
-        """What fixes the ticks of a lane, by the name of the setting to blame."""
+        """This holds all that fixes the ticks of a lane, by the name of the setting to blame."""
         spec = self.spec
         return {
             fingerprints.TOKENIZER: self.tokenizer.digest,
@@ -97,7 +97,7 @@ def _is_token(given: object) -> TypeGuard[int | str]:
 
 
 def _objective_of(source: SourceConfig | None, shared: Objective) -> Objective:
-    """A source's own says how its records become tokens. The stream's builds the batches, which mix sources."""
+    """Give a source's objective, with the batch options of the stream's, since a batch mixes sources."""
     own = source.objective if source else None
     if own is None:
         return shared

@@ -43,40 +43,40 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
 
     @property
     def isolates(self) -> bool:
-        """Whether it asks the model to keep a row's documents apart."""
+        """This is true if the objective asks the model to keep a row's documents apart."""
         return False
 
     @property
     def flattens(self) -> bool:
-        """Whether it lays a batch's rows end to end, as one row."""
+        """This is true if the objective lays a batch's rows end to end, as one row."""
         return False
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether `identity` vouches for its tokens, so that a count of them may be kept."""
+        """This is true if `identity` vouches for the objective's tokens, so that a count of them may be kept."""
         return True
 
     def identity(self, tokenizer: Tokenizer) -> object:
-        """Those of its settings that change the rows, for a state's fingerprint."""
+        """Give those of the objective's settings that change the rows, for a state's fingerprint."""
         return None
 
     def fingerprint(self) -> dict[str, str]:
-        """Further settings that change the rows, each under its own name, so that an older state may lack it."""
+        """Give further settings that change the rows, each under its own name, so that an older state may lack it."""
         return {}
 
     def check_batches(self, packing: Packing) -> None:
-        """Raise ConfigError if it cannot build its batches in a stream with this packing."""
+        """Raise ConfigError if the objective cannot build its batches in a stream with this packing."""
 
     def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
         """Say what its rows must be like, or raise ConfigError."""
         return spec
 
     def fields(self, text_field: str) -> tuple[str, ...] | None:
-        """Those that `document` may look at; None for all."""
+        """Name the fields of a record that `document` may look at, or give None for all."""
         return (text_field, "input_ids") if text_field == "text" else (text_field,)
 
     def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:
-        """What a lane is to hold of a record: nothing if it is empty. Raises BadRecord."""
+        """Give what a lane is to hold of a record, which is nothing if it is empty, or raise BadRecord."""
         if text_field == "text" and "input_ids" in record:
             if records.lookup(record, "text") is MISSING:
                 text_field = "input_ids"
@@ -90,7 +90,7 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         return records.as_utf8(value, text_field)
 
     def plain_documents(self, chunk: list[Any], text_field: str, tokenizer: Tokenizer) -> list[bytes] | None:
-        """What `document` would give for each record, the quick way; None or any error if one needs more care."""
+        """Do quickly what `document` would for each record. None, or any error, means that one needs more care."""
         if not self.reads_text_only:
             return None
         is_plain = all("input_ids" not in record or not tokenized.has_marks(record) for record in chunk)
@@ -124,15 +124,15 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         key: int,
         origins: np.ndarray,
     ) -> Tokens:
-        """For one that makes random choices. A document's draws depend on the epoch's `key` and on its origin."""
+        """Encode with random choices, if any. A document's draws depend on the epoch's `key` and on its origin."""
         return self.encode(documents, tokenizer, spec, counts)
 
     def mask_windows(self, spec: RowSpec, tokenizer: Tokenizer) -> dict[str, int | None] | None:
-        """None if a batch needs no 4D mask; empty if it needs one; else each kind of layer's reach."""
+        """Give each kind of layer's reach, or an empty dict if one 4D mask serves all, or None if none is needed."""
         return None
 
     def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
-        """Each is built when it is needed, along with the others of its run."""
+        """Give each batch's arrays. A batch is built when it is needed, along with the others of its run."""
         raise NotImplementedError
 
 
@@ -141,7 +141,7 @@ def inputs_and_labels(batch: Arrays) -> tuple[Any, Any]:
 
 
 def runs_of(num_rows: int, batch_size: int, spec: RowSpec) -> list[slice]:
-    """The rows that become arrays together: whole batches, and as many in each run but the last."""
+    """Divide rows into runs that become arrays together. Each but the last has the same number of whole batches."""
     num_tokens = _RUN_TOKENS * _NARROWING if spec.pad_to else _RUN_TOKENS
     size = batch_size * max(1, num_tokens // (batch_size * spec.seq_len))
     return [slice(first, min(first + size, num_rows)) for first in range(0, num_rows, size)]
@@ -152,14 +152,14 @@ def ids_of(rows: np.ndarray) -> np.ndarray:
 
 
 def segment_edges(rows: np.ndarray) -> np.ndarray:
-    """In the flattened rows: where each segment starts, and where the last ends."""
+    """Find in the flattened rows where each segment starts, and where the last ends."""
     is_start = rows >= SEGMENT
     is_start[:, 0] = True
     return np.append(is_start.ravel().nonzero()[0], rows.size)
 
 
 def positions(rows: np.ndarray) -> np.ndarray:
-    """Each token's place in its segment."""
+    """Give each token's place in its segment."""
     return next(positions_by_run(segment_edges(rows), rows.shape[1], [slice(0, len(rows))]))
 
 
@@ -178,7 +178,7 @@ def positions_by_run(edges: np.ndarray, width: int, runs: list[slice]) -> Iterat
 
 
 def places_by_run(places: np.ndarray, width: int, runs: list[slice]) -> Iterator[slice]:
-    """Which of these sorted places in the flattened rows each run has."""
+    """Say which of these sorted places in the flattened rows each run has."""
     stops = places.searchsorted([run.stop * width for run in runs]).tolist()
     return starmap(slice, pairwise([0, *stops]))
 
@@ -193,7 +193,7 @@ def segment_numbers(rows: np.ndarray, num_joined: int = 1) -> np.ndarray:
 
 
 def narrowed(rows: np.ndarray, batch_size: int, spec: RowSpec) -> tuple[np.ndarray, list[int]]:
-    """The rows without the columns that no batch needs, and each batch's width."""
+    """Give the rows without the columns that no batch needs, and each batch's width."""
     if spec.pad_to is None:
         return rows, [spec.seq_len] * (len(rows) // batch_size)
     by_batch = rows[:, : spec.seq_len].reshape(-1, batch_size, spec.seq_len)
@@ -205,7 +205,7 @@ def narrowed(rows: np.ndarray, batch_size: int, spec: RowSpec) -> tuple[np.ndarr
 
 
 def split(arrays: Arrays, widths: list[int], batch_size: int) -> Iterator[Arrays]:
-    """A run's arrays, as those of each batch."""
+    """Cut a run's arrays into those of each batch."""
     by_batch = {}
     for key, array in arrays.items():
         batches = array.reshape(len(widths), batch_size, -1)

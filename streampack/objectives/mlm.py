@@ -145,7 +145,7 @@ def _column_bits(width: int) -> np.ndarray:
 
 
 def _token_bits(row_keys: np.ndarray, width: int) -> np.ndarray:
-    """32 random bits for each token (MurmurHash3's finalizer; 64-bit products would not vectorize)."""
+    """Draw 32 random bits for each token by MurmurHash3's finalizer, since 64-bit products would not vectorize."""
     bits = row_keys.astype(np.uint32)[:, None] ^ _column_bits(1 << width.bit_length())[:width]
     bits *= np.uint32(0x85EBCA6B)
     bits ^= bits >> 13
@@ -157,7 +157,7 @@ def _token_bits(row_keys: np.ndarray, width: int) -> np.ndarray:
 
 @lru_cache
 def _span_rate(probability: float) -> float:
-    """How often a span must start for overlapping spans to cover this share."""
+    """Find how often a span must start for overlapping spans to cover this share."""
     rates = np.linspace(0, 1, 10_001)
     covered = 1 - np.prod(1 - rates[:, None] * _SPAN_SURVIVAL, axis=1)
     return round(float(np.interp(probability, covered, rates)), 6)

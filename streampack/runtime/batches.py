@@ -28,7 +28,7 @@ def build_batches(
     sources: np.ndarray,
     delivery: Delivery | None = None,
 ) -> Iterator[Batch]:
-    """One batch for each of `steps`. `sources` numbers each row's among `names`."""
+    """Build one batch for each of `steps`. `sources` gives each row's source, as an index into `names`."""
     objective, tokenizer = recipe.objective, recipe.tokenizer
     rows = given.tokens
     size = len(rows) // len(steps)

@@ -1,0 +1,63 @@
+"""A batch keeps the rows that it was made from, and works out its attributes from them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from streampack.delivery.deliver import Delivery
+from streampack.errors import StateError
+from streampack.objectives import Objective, base
+from streampack.tokenize import Tokenizer
+
+
+@dataclass(slots=True)
+class Details:
+    """This is what a batch knows besides its tensors. It stays on the CPU wherever those go."""
+
+    step: int
+    rows: np.ndarray  # [rows, width] with their flags, also for a flat batch or a share
+    labels: np.ndarray  # those of the batch's own tensors
+    sources: np.ndarray
+    objective: Objective
+    source_names: list[str | None]  # the last is that of an empty row
+    # These stay in their process.
+    tokenizer: Tokenizer | None
+    delivery: Delivery | None
+    rows_given: int = 0  # how many of the delivery's rows have been given, with this batch's
+    target_bytes: int | None = None  # what the tokenizer leaves behind
+    share: np.ndarray | None = None  # the columns of the whole batch that it holds, if it was sharded
+
+    @property
+    def own(self) -> slice:
+        """The batch's rows lie here among the delivery's."""
+        return slice(self.rows_given - len(self.rows), self.rows_given)
+
+    @property
+    def columns(self) -> np.ndarray:
+        """The batch's tensors hold these columns of the whole batch, in rising order."""
+        if self.share is not None:
+            return self.share
+        return np.arange(self.rows.size if self.objective.flattens else self.rows.shape[1])
+
+    def laid_out(self, by_row: np.ndarray) -> np.ndarray:
+        """Give a value for each token of `rows` the shape that the batch's tensors have."""
+        whole = self._joined(by_row)
+        return whole if self.share is None else whole.take(self.share, axis=1)
+
+    def whole_segments(self) -> np.ndarray:
+        """Number the segment of every token in the whole batch, also of those outside a share."""
+        num_joined = len(self.rows) if self.objective.flattens else 1
+        return self._joined(base.segment_numbers(self.rows, num_joined))
+
+    def count_target_bytes(self) -> int:
+        if self.tokenizer is None:
+            if self.target_bytes is None:
+                raise StateError("this batch has left its tokenizer behind: take its `target_bytes` before sending it")
+            return self.target_bytes
+        if self.labels.ndim < 2:  # a class has no bytes
+            return 0
+        targets = self.labels[self.labels != self.objective.ignore_index]
+        return int(self.tokenizer.piece_bytes[targets].sum())
+
+    def _joined(self, by_row: np.ndarray) -> np.ndarray:
+        return by_row.reshape(1, -1) if self.objective.flattens else by_row
