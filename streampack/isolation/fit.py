@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from streampack.batch.masks import additive_mask
 from streampack.errors import ConfigError
 from streampack.isolation.attention import current_call
 from streampack.isolation.kernels import Segments
@@ -35,7 +36,7 @@ def forward_fitted(model: Any, forward: Callable[..., Any], *given: Any, **input
     num_rows, width = inputs["position_ids"].shape
     inputs = _with_boundaries(inputs, fit, segments)
     if fit.is_dense:
-        inputs["attention_mask"] = _additive_mask(segments.numbers(num_rows, width), fit.is_causal, model.dtype)
+        inputs["attention_mask"] = _dense_mask(segments, inputs["position_ids"], fit.is_causal, model.dtype)
     if fit.is_flat:
         given, inputs = _reshaped((given, inputs), (num_rows, width), (1, num_rows * width))
         inputs["seq_idx"] = segments.numbers(1, num_rows * width)
@@ -71,7 +72,7 @@ def _segments_of_dense_mask(mask: torch.Tensor, positions: torch.Tensor) -> Segm
     starts = is_start.flatten().nonzero()[:, 0]
     edges = torch.nn.functional.pad(starts, (0, 1), value=positions.numel()).int()
     segments = Segments(edges, positions.shape[1])
-    ours = _additive_mask(segments.numbers(*positions.shape), False, mask.dtype)
+    ours = _dense_mask(segments, positions, False, mask.dtype)
     return segments if (mask == 0).equal(ours == 0) else None
 
 
@@ -108,11 +109,9 @@ def _with_boundaries(inputs: Inputs, fit: Fit, segments: Segments) -> Inputs:
     return inputs
 
 
-def _additive_mask(numbers: torch.Tensor, is_causal: bool, dtype: torch.dtype) -> torch.Tensor:
-    may_attend = numbers[:, None, :, None] == numbers[:, None, None, :]
-    if is_causal:
-        may_attend = may_attend.tril()
-    return numbers.new_zeros((), dtype=dtype).where(may_attend, torch.finfo(dtype).min)
+def _dense_mask(segments: Segments, positions: torch.Tensor, is_causal: bool, dtype: torch.dtype) -> torch.Tensor:
+    columns = torch.arange(positions.shape[1], device=positions.device)
+    return additive_mask(segments.numbers(*positions.shape), columns, is_causal, dtype, None)
 
 
 def _reshaped(values: Any, old: tuple[int, int], new: tuple[int, int]) -> Any:
