@@ -18,8 +18,9 @@ from vocabularies import TRAINED
 
 from streampack.core.tokens import SPECIAL
 from streampack.packing.base import with_bos_and_eos
-from streampack.tokenize import accelerator, bpe, load_tokenizer
-from streampack.tokenize.engines import IS_TOKENIZERS_1
+from streampack.tokenize import load_tokenizer
+from streampack.tokenize.engines import accelerator, bpe
+from streampack.tokenize.engines.base import IS_TOKENIZERS_1
 
 ENGINES = {
     GPT2: "gigatoken",

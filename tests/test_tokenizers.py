@@ -15,7 +15,9 @@ from huggingface_hub import hf_hub_download
 from vocabularies import byte_level_model, training_text
 
 from streampack import ConfigError, DataError
-from streampack.tokenize import bpe, engines, load_tokenizer, rules
+from streampack.tokenize import load_tokenizer
+from streampack.tokenize.engines import bpe, rules, unigram
+from streampack.tokenize.engines.base import BYTE_OF_CHARACTER, IS_TOKENIZERS_1, Reference
 
 
 def first_row(texts, **settings):
@@ -50,7 +52,7 @@ def test_one_bos_and_one_eos_a_document(name, bos, eos, pad):
 def test_every_way_to_give_a_tokenizer_is_the_same_tokenizer():
     path = Path(hf_hub_download(ROBERTA, "tokenizer.json"))
     given = [ROBERTA, path, str(path.parent), tokenizers.Tokenizer.from_file(str(path))]
-    if not engines.IS_TOKENIZERS_1:  # transformers cannot be imported beside it
+    if not IS_TOKENIZERS_1:  # transformers cannot be imported beside it
         from transformers import AutoTokenizer
 
         given.append(AutoTokenizer.from_pretrained(ROBERTA))
@@ -58,7 +60,7 @@ def test_every_way_to_give_a_tokenizer_is_the_same_tokenizer():
     assert len({load_tokenizer(source).digest for source in given}) == 1
 
 
-@pytest.mark.skipif(engines.IS_TOKENIZERS_1, reason="1.x takes its settings at each call")
+@pytest.mark.skipif(IS_TOKENIZERS_1, reason="1.x takes its settings at each call")
 def test_the_users_tokenizer_is_left_as_it_was():
     theirs = tokenizers.Tokenizer.from_pretrained(GPT2)
     theirs.enable_truncation(2)
@@ -123,9 +125,17 @@ print(most >> 20)
     assert int(python("-c", script)) < 250
 
 
-@pytest.mark.skipif(engines.IS_TOKENIZERS_1, reason="it needs no word cache")
+def test_the_trainers_own_memory_rebuilds_no_engine(monkeypatch):
+    tokenizer, held = load_tokenizer(GPT2), []
+    monkeypatch.setattr(tokenizer.accelerator, "new_engine", lambda: pytest.fail("the engine was rebuilt"))
+    for _ in range(3):
+        assert len(tokenizer.encode([b"a few plain words " * 300_000]).ids) > 1_000_000
+        held.append(b"\1" * (150 << 20))
+
+
+@pytest.mark.skipif(IS_TOKENIZERS_1, reason="it needs no word cache")
 def test_the_word_cache_is_bounded_and_right_after_forgetting(monkeypatch):
-    monkeypatch.setattr(engines, "CACHE_BYTES", 50_000)
+    monkeypatch.setattr(unigram, "_CACHE_BYTES", 50_000)
     tokenizer, reference = load_tokenizer(T5), tokenizers.Tokenizer.from_pretrained(T5)
     for start in range(0, 3000, 100):
         text = " and ".join(map(str, range(start, start + 100)))
@@ -165,7 +175,7 @@ def test_the_protocol_for_other_tokenizers():
 def test_tiktoken_gets_the_fast_engine(pattern):
     tiktoken = pytest.importorskip("tiktoken")
     vocabulary = byte_level_model()["vocab"]
-    ranks = {piece.translate(engines.BYTE_OF_CHARACTER).encode("latin-1"): rank for piece, rank in vocabulary.items()}
+    ranks = {piece.translate(BYTE_OF_CHARACTER).encode("latin-1"): rank for piece, rank in vocabulary.items()}
     encoding = tiktoken.Encoding("own", pat_str=pattern, mergeable_ranks=ranks, special_tokens={"<eos>": len(ranks)})
     ours = pickle.loads(pickle.dumps(load_tokenizer(encoding)))
     texts = [training_text(), "<eos> \x1e\x00\x1f \n\n ", *(f"a{chr(n)}'s {chr(n)}1\n" for n in range(0x3000))]
@@ -192,8 +202,8 @@ def test_a_sentencepiece_model_gives_that_librarys_ids(kind, tmp_path):
 
 
 def test_a_disputed_character_costs_only_its_neighbourhood(monkeypatch):
-    given, encode = [], engines.Reference.encode
-    monkeypatch.setattr(engines.Reference, "encode", lambda self, texts: given.extend(texts) or encode(self, texts))
+    given, encode = [], Reference.encode
+    monkeypatch.setattr(Reference, "encode", lambda self, texts: given.extend(texts) or encode(self, texts))
     for half in ("some words, " * 50_000, "中文。" * 50_000):
         load_tokenizer(GPT2).encode([f"{half}\u088f{half}".encode()])
     assert len(given) == 2

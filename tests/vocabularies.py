@@ -11,8 +11,8 @@ from itertools import pairwise
 
 from helpers import WORDS
 
-from streampack.tokenize import rules
-from streampack.tokenize.engines import BYTE_OF_CHARACTER
+from streampack.tokenize.engines import rules
+from streampack.tokenize.engines.base import BYTE_OF_CHARACTER
 
 SPELLING = {byte: chr(character) for character, byte in BYTE_OF_CHARACTER.items()}
 ODD_WORDS = [*" \n\t/.,'中文。ひé1", "  ", "\n\n", "\r\n", "'s", "'LL", "123", "45", "Ab", "aB", "AB", "> </"]

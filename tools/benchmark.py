@@ -152,8 +152,9 @@ class Benchmark:
         rounds = [{name: run() for name, run in runs.items()} for _ in range(self.arguments.repeats)]
         for name in runs:
             rates, ratios = [r[name] for r in rounds], [r["streampack"] / r[name] for r in rounds]
-            spread = f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-            print(f"  {median(rates):6.1f} M tokens/s, streampack at {spread}: {name}")
+            best = max(r["streampack"] for r in rounds) / max(rates)
+            lead = f"{best:.2f}x by best rounds, {median(ratios):.2f}x by the median ratio"
+            print(f"  {median(rates):6.1f} M tokens/s (best {max(rates):.1f}), streampack at {lead}: {name}")
 
     def corpora(self):
         texts = read_texts(self.corpus)

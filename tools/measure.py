@@ -1,5 +1,6 @@
 """Single measurements for benchmark.py. Each runs in a fresh process, so that no cache is warm."""
 
+import gc
 import json
 import sys
 import tempfile
@@ -14,7 +15,13 @@ from streampack.core.records import as_utf8
 from streampack.corpus import Documents, Units, find_inputs
 from streampack.storage import Reader
 from streampack.tokenize import load_tokenizer
-from streampack.tokenize.engines import join
+from streampack.tokenize.engines.base import join
+
+
+def start_clock():
+    """Importing torch leaves a full collection due, which is no loader's work. The peers' clock starts so too."""
+    gc.collect()
+    return time.perf_counter()
 
 
 def read_texts(corpus):
@@ -29,7 +36,7 @@ def engine(source, tokenizer, **_):
     """The engine alone, on texts that are in memory, 2 MB a call."""
     texts, loaded = read_texts(source), load_tokenizer(tokenizer)
     bare = loaded.accelerator and loaded.accelerator.new_engine()
-    size, tokens, began = max(1, len(texts) * 2**21 // sum(map(len, texts))), 0, time.perf_counter()
+    size, tokens, began = max(1, len(texts) * 2**21 // sum(map(len, texts))), 0, start_clock()
     for first in range(0, len(texts), size):
         some = texts[first : first + size]
         found = bare.encode(some, join(some))[0] if bare else loaded.encode(some)
@@ -69,7 +76,7 @@ def stream(source, path="iter", **settings):
 
         stage = Pack(**{name: settings[name] for name in ("tokenizer", "seq_len", "batch_size")})
         batches = stage([text.decode() for text in read_texts(source)])
-    first, count, began = None, 0, time.perf_counter()
+    first, count, began = None, 0, start_clock()
     for _ in batches:
         first, count = first or time.perf_counter() - began, count + 1
     seconds, stats = time.perf_counter() - began, dataset.stats()
@@ -111,7 +118,7 @@ def trainer_path(dataset, path):
         def run():
             trainer.fit(Nothing(), datamodule=DataModule({"train": dataset}.get))
 
-    began = time.perf_counter()
+    began = start_clock()
     run()
     return {"tokens": dataset.stats()["tokens"], "seconds": time.perf_counter() - began}
 

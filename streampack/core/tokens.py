@@ -1,4 +1,4 @@
-"""How tokens travel between stages: as uint32, an id in the low 24 bits and flags above it.
+"""Tokens travel between stages as uint32, with an id in the low 24 bits and flags above it.
 
 Flags are set from lengths when documents get their BOS and EOS and are packed, so no later stage compares ids,
 and moving a token moves all that is known about it.
@@ -25,7 +25,7 @@ _LONG_TOKENS = 128
 
 
 class Tokens:
-    """Several token sequences in one flat array: sequence i is ids[offsets[i] : offsets[i + 1]]."""
+    """Several sequences of tokens lie in one flat array: sequence i is ids[offsets[i] : offsets[i + 1]]."""
 
     labels: np.ndarray | None = None  # 32 bits for each sequence, when it is to be classified
     owners: np.ndarray | None = None  # each sequence's document, where one may give several
@@ -47,11 +47,11 @@ class Tokens:
         return [self.ids[start:stop] for start, stop in pairwise(self.offsets.tolist())]
 
     def after_empty_ones(self) -> Tokens:
-        """Every second sequence, where the one before each is empty."""
+        """Return every second sequence, where the one before each is empty."""
         return Tokens(self.ids, self.offsets[::2])
 
     def only(self, ids: np.ndarray, lengths: np.ndarray) -> Tokens:
-        """These ids as the sequences' own, less the sequences that have none."""
+        """Give the sequences these ids in place of their own, and leave out those that then have none."""
         kept = Tokens(ids, offsets_of(lengths[lengths > 0]))
         kept.cuts = self.cuts
         if self.labels is not None:
@@ -60,7 +60,7 @@ class Tokens:
 
 
 class SpacedTokens(Tokens):
-    """With a spare place after each sequence, as an engine leaves them, so that EOS goes there without a copy.
+    """These sequences each have a spare place after them, so that EOS goes there without a copy.
 
     If it `has_heads`, there is one before each too, for BOS.
     """
@@ -91,7 +91,7 @@ class SpacedTokens(Tokens):
 
 
 def divide_up(amount: Any, size: Any) -> Any:
-    """Integer division that rounds up, for numbers and arrays."""
+    """Divide integers, or arrays of them, and round up."""
     return -(-amount // size)
 
 
@@ -100,7 +100,7 @@ def lengths_of(items: Sequence[Sized]) -> np.ndarray:
 
 
 def distinct(*arrays: np.ndarray) -> np.ndarray:
-    """Their values, sorted. For integers this is many times faster than `np.unique`."""
+    """Return the distinct values of some arrays, sorted. For integers this is many times faster than `np.unique`."""
     values = np.concatenate(arrays)
     values.sort()
     is_new = np.ones(len(values), bool)
@@ -115,7 +115,7 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
 
 
 def gather(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """values[start : start + length] for each pair, end to end, in a new array."""
+    """Copy values[start : start + length] for each start and length, end to end, into a new array."""
     if not are_long(lengths):  # a few thousand at a time, so that their indices stay in the CPU's cache
         some = (slice(first, first + _GATHERED) for first in range(0, max(1, len(starts)), _GATHERED))
         return np.concatenate([values[ranges(starts[own], lengths[own])] for own in some])
@@ -125,12 +125,12 @@ def gather(values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.nd
 
 
 def are_long(lengths: np.ndarray) -> bool:
-    """Whether one copy for each sequence is quicker than arithmetic on each token."""
+    """Tell whether one copy for each sequence is quicker than arithmetic on each token."""
     return bool(lengths.sum() > _LONG_TOKENS * len(lengths))
 
 
 def ranges(starts: np.ndarray | int, lengths: np.ndarray) -> np.ndarray:
-    """arange(start, start + length) for each pair, end to end."""
+    """Join arange(start, start + length) for each start and length, end to end."""
     offsets = offsets_of(lengths)
     joined = np.repeat(starts - offsets[:-1], lengths)
     joined += np.arange(offsets[-1])

@@ -1,4 +1,4 @@
-"""The inputs among the files that a folder holds or a glob matches."""
+"""Find the inputs among the files that a folder holds or a glob matches."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _SHARD_NAME = re.compile(r"shard-\d{6}\.tar(\.zst)?")
 
 @dataclass
 class Found:
-    """The inputs that one path or pattern gives."""
+    """This holds the inputs that one path or pattern gives."""
 
     inputs: list[Format]
     is_own_split: bool = False  # their names chose them
@@ -55,7 +55,7 @@ def as_input(file: File, reading: Reading) -> Format:
 
 
 class Folder:
-    """Files go by their paths below `root`, since only those names count."""
+    """A folder knows its files by their paths below `root`, since only those names count."""
 
     def __init__(self, store: Store, root: str, files: dict[str, File], reading: Reading, passed_over: PassedOver):
         self._store = store
@@ -67,7 +67,7 @@ class Folder:
         self._passed_over = passed_over
 
     def find(self, pattern: str | None = None) -> Found:
-        """`pattern` is the part of a glob below the root."""
+        """Find the inputs of the chosen split. `pattern` is the part of a glob below the root."""
         unreadable.refuse_other_tools(self._name, self._files)
         inputs, loose = self._described()
         self._refuse_unfinished(loose, is_glob=pattern is not None)
@@ -100,7 +100,7 @@ class Folder:
         return {path: name for path, name in names.items() if name or not owners or inputs[path].identity not in owners}
 
     def _saved_splits(self) -> dict[str, str]:
-        """By folder."""
+        """Map the folder of each split that `datasets` saved to that split's name."""
         found = {}
         for path in self._named("dataset_dict.json"):
             for name in self._listed_in(path, "splits"):
@@ -108,7 +108,7 @@ class Folder:
         return found
 
     def _described(self) -> tuple[dict[str, Format], dict[str, File]]:
-        """The inputs of the folders that list their own files, and the files that are in no such folder."""
+        """Return the inputs of the folders that list their own files, and the files that are in no such folder."""
         inputs: dict[str, Format] = {}
         described = set()
         for path in self._named(MANIFEST_NAME, "state.json"):
@@ -134,7 +134,7 @@ class Folder:
         return {posixpath.join(folder, shard.name.partition("::")[0].rpartition("/")[2]): shard for shard in shards}
 
     def _saved_files(self, folder: str) -> dict[str, Format]:
-        """Of a data set that `datasets` saved."""
+        """Return the inputs of a data set that `datasets` saved in this folder, if there is one."""
         if posixpath.join(folder, "dataset_info.json") not in self._files:
             return {}
         found = {}

@@ -30,7 +30,7 @@ _BRACES = re.compile(r"\{[^{}]*(,|\.\.)[^{}]*\}")
 
 
 def find_inputs(source: Any, reading: Reading, quietly: bool = False) -> tuple[list[Format], Interval]:
-    """The inputs that hold the split which `reading` asks for, and its share of them."""
+    """Return the inputs that hold the split which `reading` asks for, and its share of them."""
     found = search_for(source, reading, quietly)
     return found.inputs, split_interval(reading, found.is_own_split, found.is_saved)
 
@@ -103,7 +103,7 @@ class _Search:
             return [self._url(urls[0]), *pool.map(self._url, urls[1:])]
 
     def _store(self, url: str) -> Store:
-        """One for each host, or for each archive."""
+        """Return the store of a URL, which all URLs of one host or one archive share."""
         origin = "/".join(url.split("/")[:3]) if "://" in url else ""
         origin = url if is_chained(url) else origin
         if origin not in self._stores:

@@ -1,9 +1,16 @@
-"""Which of a folder's files are data. docs/sources.md has these rules as a table."""
+"""Decide which of a folder's files are data, by these rules in turn, which the manual repeats.
+
+1. Hidden files, notes, checksums and files of no known format are no data.
+2. Nor is JSON that holds no records.
+3. Token files are the data if nothing but a little plain text lies beside them, or if `dtype` is set.
+4. Plain text in or above a folder of record files is no data. If there is much of it, the folder is refused.
+"""
 
 import json
 import posixpath
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from streampack.config import Reading
@@ -24,7 +31,7 @@ _NAMED_FILES = 5
 
 @dataclass
 class PassedOver:
-    """The files of a source that are not read, by the reason."""
+    """This gathers the files of a source that are not read, by the reason."""
 
     names: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
@@ -38,74 +45,65 @@ class PassedOver:
 def data_files(
     files: dict[str, File], other_data: dict[str, int], reading: Reading, passed_over: PassedOver
 ) -> dict[str, File]:
-    """Files go by their paths below the source. `other_data` has the sizes of those known to hold records."""
-    kept = {}
-    for path, file in files.items():
-        if reason := _reason_by_name(path, file, reading):
+    """Return the data among files, by their paths below the source. `other_data` has the sizes of known records."""
+    kept = _without_companions(files, reading)
+
+    def pass_over(reason: str, paths: Iterable[str]) -> None:
+        for path in list(paths):
             passed_over.add(reason, path)
-        else:
-            kept[path] = file
-    token_files = _take_token_files(kept, reading)
+            del kept[path]
+
+    for path in list(kept):
+        if reason := _reason_by_name(path, kept[path], reading):
+            pass_over(reason, [path])
+
     descriptions = _descriptions(kept, reading)
-    others = {path: file for path, file in kept.items() if path not in descriptions}
-    if token_files and not other_data and (reading.dtype or _are_notes_on(others, token_files)):
-        for path in kept:
-            passed_over.add("beside token files", path)
-        return token_files
-    for path in token_files:
-        passed_over.add("of binary data beside records", path)
     if len(descriptions) == len(kept) and not other_data:  # with nothing else, a `transform` may have a use for them
         descriptions = [path for path in descriptions if naming.is_description(kept[path].base_name)]
-    for path in descriptions:
-        passed_over.add("that describe data", path)
-        del kept[path]
+    pass_over("that describe data", descriptions)
+
+    token_files = {path: file for path, file in kept.items() if format_for(file.base_name, reading) is TokenFile}
+    others = {path: file for path, file in kept.items() if path not in token_files}
+    if token_files and not other_data and (reading.dtype or _are_notes_on(others, token_files)):
+        pass_over("beside token files", others)
+        return kept
+    pass_over("of binary data beside records", token_files)
+
     if not reading.format:
-        for path in _notes_beside_records(kept, other_data):
-            passed_over.add("of plain text beside records", path)
-            del kept[path]
+        pass_over("of plain text beside records", _notes_beside_records(kept, other_data))
     return kept
+
+
+def _without_companions(files: dict[str, File], reading: Reading) -> dict[str, File]:
+    """Leave out the indexes and notes that belong to a token file, which that file finds by itself."""
+    paths = [path.lower() for path, file in files.items() if format_for(file.base_name, reading) is TokenFile]
+    companions = {path.removesuffix(of) + own for own, of in COMPANIONS.items() for path in paths if path.endswith(of)}
+    return {path: file for path, file in files.items() if path.lower() not in companions}
 
 
 def _reason_by_name(path: str, file: File, reading: Reading) -> str | None:
     name = file.base_name
-    kind = format_of(name)
     if naming.is_hidden(path) or _CACHED_BY_DATASETS.fullmatch(name):
         return "hidden or temporary"
-    if kind in (None, PlainText) and naming.is_note(name):
+    if format_of(name) in (None, PlainText) and naming.is_note(name):
         return "notes or checksums"
-    if format_for(name, reading) is None and not name.lower().endswith(tuple(COMPANIONS)):
+    if name.lower().endswith(".ds.index"):
+        raise DataError(f"{file.name} has no .ds beside it. Restore that, or remove this.")
+    if format_for(name, reading) is None:
         refuse_other_compression(file)
         return "of no known format"
     return None
 
 
-def _take_token_files(files: dict[str, File], reading: Reading) -> dict[str, File]:
-    """Out of `files`, with the indexes and notes that belong to them."""
-    taken = {path: file for path, file in files.items() if format_for(file.base_name, reading) is TokenFile}
-    by_lower_case = set(map(str.lower, taken))
-    for path in list(files):
-        name = path.lower()
-        if any(name.endswith(own) and name.removesuffix(own) + of in by_lower_case for own, of in COMPANIONS.items()):
-            taken.pop(path, None)
-            del files[path]
-        elif path in taken:
-            del files[path]
-        elif name.endswith(".ds.index") and taken:
-            raise DataError(f"{files[path].name} has no .ds beside it. Restore that, or remove this.")
-        elif format_for(files[path].base_name, reading) is None:  # datatrove's note on a whole data set
-            del files[path]
-    return taken
-
-
 def _are_notes_on(others: dict[str, File], token_files: dict[str, File]) -> bool:
-    """Such as a job's log. With any more, the `.bin` or `.npy` may as well be weights or embeddings."""
+    """Tell whether the others are only notes, such as a log. If not, a `.bin` or `.npy` may as well be weights."""
     most_bytes = min(_MOST_NOTE_BYTES, sum(file.size for file in token_files.values()) / 10)
     is_plain = all(format_of(file.base_name) is PlainText for file in others.values())
     return is_plain and sum(file.size for file in others.values()) <= most_bytes
 
 
 def _descriptions(files: dict[str, File], reading: Reading) -> list[str]:
-    """The JSON files that hold no records."""
+    """List the JSON files that hold no records."""
     candidates = [path for path, file in files.items() if file.base_name.lower().endswith(".json")]
     if len(candidates) > _FEW_JSON_FILES:
         candidates = [path for path in candidates if naming.is_description(files[path].base_name)]
@@ -129,7 +127,7 @@ def _is_description(file: File, text_field: str) -> bool:
 
 
 def _notes_beside_records(files: dict[str, File], other_data: dict[str, int]) -> list[str]:
-    """Plain text in a folder that has record files, or above one."""
+    """List the plain text in or above a folder that has record files."""
     texts = [path for path, file in files.items() if format_of(file.base_name) is PlainText]
     record_sizes = {path: files[path].size for path in files.keys() - texts} | other_data
     folders = {""} if record_sizes else set()

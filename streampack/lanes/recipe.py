@@ -122,7 +122,7 @@ def _row_spec(config: Config, objective: Objective, tokenizer: Tokenizer, seq_le
         return found
 
     is_usual = objective.adds_bos_and_eos
-    bos = find("bos", is_usual and bool(tokenizer.template.prefix))
+    bos = find("bos", is_usual and bool(tokenizer.frame.prefix))
     eos = find("eos", is_usual)
     # Padding is known by its position, so any id will do.
     candidates = (find("pad", "pad" in tokenizer.roles), eos, tokenizer.roles.get("eos"), 0)

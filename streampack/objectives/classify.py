@@ -94,7 +94,7 @@ class Classify(Objective, tag="classify", frozen=True):
     def _between(self, spec: RowSpec, tokenizer: Tokenizer) -> np.ndarray:
         if spec.eos is None:
             return np.empty(0, np.uint32)
-        return np.full(max(1, len(tokenizer.template.between)), spec.eos | SPECIAL, np.uint32)
+        return np.full(max(1, len(tokenizer.frame.between)), spec.eos | SPECIAL, np.uint32)
 
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
         heads = np.array(documents, f"S{_HEAD.size}").view("<u4").reshape(-1, 2)
@@ -133,7 +133,7 @@ class Classify(Objective, tag="classify", frozen=True):
         for first, width in zip(range(0, len(rows), batch_size), widths, strict=True):
             own = np.ascontiguousarray(rows[first : first + batch_size, :width])
             arrays = {"input_ids": base.ids_of(own), "attention_mask": base.attention_mask(own)}
-            if self.pair_field and tokenizer.template.has_types:
+            if self.pair_field and tokenizer.frame.has_types:
                 # The closing EOS belongs to the second text, even to an empty one.
                 is_second = own & SECOND != 0
                 last = arrays["attention_mask"].sum(axis=1) - 1

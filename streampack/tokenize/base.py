@@ -1,13 +1,10 @@
-"""What the rest of streampack knows about a tokenizer."""
+"""This is all that the rest of streampack knows about a tokenizer."""
 
-import os
-import secrets
-import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,7 +13,7 @@ from streampack.core.tokens import Tokens
 from streampack.errors import ConfigError
 
 if TYPE_CHECKING:
-    from streampack.tokenize.accelerator import Accelerator
+    from streampack.tokenize.engines.accelerator import Accelerator
 
 # The usual names of each special token, for tokenizers whose files give it no role.
 USUAL_NAMES = {
@@ -37,12 +34,10 @@ PROBES = (
     b" ",
 )
 
-_live: weakref.WeakSet[Tokenizer] = weakref.WeakSet()
-
 
 @dataclass
-class Template:
-    """The special tokens that a tokenizer puts around one text, or between a pair."""
+class Frame:
+    """A frame is the special tokens that a tokenizer puts around one text, or between a pair."""
 
     prefix: list[int] = field(default_factory=list)
     suffix: list[int] = field(default_factory=list)
@@ -51,17 +46,15 @@ class Template:
 
 
 class Tokenizer(ABC):
-    """Texts to ids and back, and which ids are special."""
+    """A tokenizer turns texts into ids and back, and knows which ids are special."""
 
-    home: int  # the process that loaded it
-    serial: int
     engine: str
     accelerator: Accelerator | None = None
     hint = ""  # how to get a faster engine, if there is one
     size: int  # one more than the largest id
     controls: dict[str, int]  # tokens that no text may produce
     roles: dict[str, int]  # ids of "bos", "eos", "pad" and "mask", where known
-    template: Template
+    frame: Frame
     version: str | None = None  # changes with anything that could change an id; None if that cannot be told
     chat_template: str | None = None
     tool_template: str | None = None  # if conversations with tools have their own
@@ -70,26 +63,15 @@ class Tokenizer(ABC):
     first_position = 0  # RoBERTa's position ids start after its PAD id
     local_attention = 0  # the window of ModernBERT's local layers
 
-    def __new__(cls, *_: object) -> Self:
-        """A copy takes over the original's `home` and `serial`, so that one in a worker can name its parent's."""
-        tokenizer = super().__new__(cls)
-        tokenizer.home, tokenizer.serial = os.getpid(), secrets.randbits(63)
-        _live.add(tokenizer)
-        return tokenizer
-
-    @staticmethod
-    def by_serial(serial: int) -> Tokenizer | None:
-        return next((tokenizer for tokenizer in list(_live) if tokenizer.serial == serial), None)
-
     @abstractmethod
     def encode(self, texts: list[bytes]) -> Tokens:
-        """The ids of UTF-8 texts, with no special token added or recognised. Thread-safe."""
+        """Return the ids of UTF-8 texts, with no special token added or recognised. Any thread may call this."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
 
     def encode_for_bos(self, texts: list[bytes]) -> Tokens:
-        """The same, with a spare place before each text if the engine can leave one."""
+        """Encode texts, and leave a spare place for a BOS before each if the engine can."""
         if not (self.accelerator and self.accelerator.leaves_spares):
             return self.encode(texts)
         doubled = [b""] * (2 * len(texts))
@@ -97,20 +79,20 @@ class Tokenizer(ABC):
         return self.encode(doubled).after_empty_ones()
 
     def ids(self, text: str) -> list[int]:
-        """One text's ids, with no special token added or recognised."""
+        """Return one text's ids, with no special token added or recognised."""
         return list(self.encode([text.encode()]).ids.tolist())
 
     def prepare_for(self, threads: int) -> None:
-        """Let that many threads tokenize at once."""
+        """Get ready for several threads to tokenize at once."""
         if self.accelerator:
             self.accelerator.prepare_for(threads)
 
     def encode_runs(self, texts: list[bytes], firsts: list[int]) -> Tokens:
-        """Texts that each follow a control token, but for those at `firsts`, which start a conversation."""
+        """Encode texts that each follow a control token, except those at `firsts`, which start a conversation."""
         return self.encode(texts)
 
     def encode_with_controls(self, text: str) -> list[int] | None:
-        """As the tokenizer's own library reads a text that names control tokens, if there is such a reading."""
+        """Encode a text that names control tokens as the tokenizer's own library would, or return None."""
         return None
 
     def token_id(self, token: str) -> int | None:
@@ -120,7 +102,7 @@ class Tokenizer(ABC):
         return int(ids[0]) if len(ids) == 1 and self.decode(ids.tolist()).strip() == token.strip() else None
 
     def resolve(self, setting: str, given: str | int | None, role: str) -> int | None:
-        """The id that a setting names by text or by number; if it names none, the one with that role."""
+        """Return the id that a setting names by text or by number, or else the id that has the role."""
         if given is None:
             return self.roles.get(role)
         found = self.token_id(given) if isinstance(given, str) else given
@@ -133,17 +115,17 @@ class Tokenizer(ABC):
 
     @cached_property
     def digest(self) -> str:
-        """Equal for the same tokenizer, whichever way it was given."""
+        """The digest is equal for the same tokenizer, whichever way it was given."""
         return keyed.digest(self.size, self.encode(list(PROBES)).ids.tolist())
 
     @cached_property
     def pieces(self) -> list[bytes]:
-        """Each id's piece; empty for control tokens."""
+        """List the text of every id, which is empty for a control token."""
         controls = set(self.controls.values())
         return [b"" if token in controls else self.piece(token) for token in range(self.size)]
 
     def piece(self, token: int) -> bytes:
-        """An id's text, with a leading space where it starts a word."""
+        """Return an id's text, with a leading space where it starts a word."""
         return self.decode([token]).encode()
 
     @cached_property

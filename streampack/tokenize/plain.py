@@ -1,4 +1,4 @@
-"""Tokenizers that have no tokenizer.json: bytes, and anything with `encode` and `decode`."""
+"""These tokenizers have no tokenizer.json: bytes, and anything with `encode` and `decode`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,11 +7,11 @@ import numpy as np
 
 from streampack.core.tokens import Tokens, lengths_of, offsets_of
 from streampack.errors import ConfigError, DataError
-from streampack.tokenize.base import Template, Tokenizer, usual_roles
+from streampack.tokenize.base import Frame, Tokenizer, usual_roles
 
 
 class ByteTokenizer(Tokenizer):
-    """One token for each byte of UTF-8, and four control tokens."""
+    """This tokenizer has one token for each byte of UTF-8, and four control tokens."""
 
     engine = "the built-in byte tokenizer"
     size = 260
@@ -20,7 +20,7 @@ class ByteTokenizer(Tokenizer):
     def __init__(self) -> None:
         self.controls = {"<bos>": 256, "<eos>": 257, "<pad>": 258, "<mask>": 259}
         self.roles = usual_roles(self.controls)
-        self.template = Template([256], [257], [257], has_types=True)
+        self.frame = Frame([256], [257], [257], has_types=True)
 
     def encode(self, texts: list[bytes]) -> Tokens:
         ids = np.frombuffer(b"".join(texts), np.uint8).astype(np.uint32)
@@ -35,7 +35,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class ForeignTokenizer(Tokenizer):
-    """An object that follows the protocol in docs/tokenizers.md."""
+    """This wraps an object that follows the protocol in docs/tokenizers.md."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
@@ -48,7 +48,7 @@ class ForeignTokenizer(Tokenizer):
         self.controls = dict(getattr(source, "special_tokens", {}))
         self.engine = f"{type(source).__module__}.{type(source).__name__}"
         self.roles = usual_roles(self.controls)
-        self.template = Template()
+        self.frame = Frame()
 
     def encode(self, texts: list[bytes]) -> Tokens:
         tokens = Tokens.join([np.asarray(self._source.encode(text.decode()), np.int64) for text in texts])

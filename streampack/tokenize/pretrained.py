@@ -1,4 +1,4 @@
-"""A tokenizer.json, run by the fastest engine that agrees with the installed `tokenizers`."""
+"""Run a tokenizer.json on the fastest engine that agrees with the installed `tokenizers`."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,20 +10,20 @@ import numpy as np
 from streampack.core import keyed
 from streampack.core.tokens import Tokens
 from streampack.errors import ConfigError
-from streampack.tokenize.accelerator import Accelerator, replaced
 from streampack.tokenize.base import PROBES, Tokenizer, sentencepiece_bytes
-from streampack.tokenize.bpe import Gigatoken
-from streampack.tokenize.engines import BYTE_OF_CHARACTER, FastEngine, Reference, load, ordinary_added_tokens
-from streampack.tokenize.fallback_bpe import FallbackBpe
-from streampack.tokenize.spec import Spec
-from streampack.tokenize.unigram import WordCache
-from streampack.tokenize.wordpiece import Nanotoken
+from streampack.tokenize.engines.accelerator import Accelerator, replaced
+from streampack.tokenize.engines.base import BYTE_OF_CHARACTER, FastEngine, Reference, load, ordinary_added_tokens
+from streampack.tokenize.engines.bpe import Gigatoken
+from streampack.tokenize.engines.fallback_bpe import FallbackBpe
+from streampack.tokenize.engines.unigram import WordCache
+from streampack.tokenize.engines.wordpiece import Nanotoken
+from streampack.tokenize.loading.spec import Spec
 
 FAST_ENGINES: tuple[type[FastEngine], ...] = (Gigatoken, FallbackBpe, Nanotoken, WordCache)
 
 
 class _Encoder:
-    """A private tokenizer.json, with a fast engine if one agrees with the reference."""
+    """An encoder runs a private tokenizer.json, with a fast engine if one agrees with the reference."""
 
     def __init__(self, spec: dict[str, Any]) -> None:
         self.spec_json = msgspec.json.encode(spec)
@@ -64,7 +64,7 @@ class _Encoder:
 class PretrainedTokenizer(Tokenizer):
     def __init__(self, spec: Spec) -> None:
         self.size = max(spec.vocabulary.values()) + 1
-        self.controls, self.roles, self.template = spec.controls, spec.roles, spec.template
+        self.controls, self.roles, self.frame = spec.controls, spec.roles, spec.frame
         self.stripping = {t["id"]: (t["lstrip"], t["rstrip"]) for t in spec.private["added_tokens"] if t["special"]}
         self.first_position = spec.first_position
         self.local_attention = spec.settings.get("local_attention", 0)
@@ -93,7 +93,7 @@ class PretrainedTokenizer(Tokenizer):
 
     @cached_property
     def _continuing(self) -> _Encoder | None:
-        """For a SentencePiece-style tokenizer that marks a word's start only at the very start of a text."""
+        """Return an encoder for the middle of a text, if the tokenizer marks a word's start only at the very start."""
         changed = spec_json = self._encoder.spec_json
         for setting in (b"prepend", b"prepend_scheme"):
             changed = changed.replace(b'"%b":"first"' % setting, b'"%b":"never"' % setting)

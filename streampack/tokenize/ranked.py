@@ -1,4 +1,4 @@
-"""A `tiktoken.Encoding`, with that library's ids, run by gigatoken where it knows the split rule."""
+"""Give a `tiktoken.Encoding`'s ids, through gigatoken where it knows the split rule."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,12 +8,12 @@ import numpy as np
 
 from streampack.core import keyed
 from streampack.core.tokens import Tokens
-from streampack.tokenize import disputed, rules
-from streampack.tokenize.accelerator import Accelerator
-from streampack.tokenize.base import PROBES, Template, Tokenizer, usual_roles
-from streampack.tokenize.bpe import Gigatoken
-from streampack.tokenize.engines import BYTE_OF_CHARACTER, JOINT, Prepared, added_token
-from streampack.tokenize.files import Merge
+from streampack.tokenize.base import PROBES, Frame, Tokenizer, usual_roles
+from streampack.tokenize.engines import disputed, rules
+from streampack.tokenize.engines.accelerator import Accelerator
+from streampack.tokenize.engines.base import BYTE_OF_CHARACTER, JOINT, Prepared, added_token
+from streampack.tokenize.engines.bpe import Gigatoken
+from streampack.tokenize.loading.files import Merge
 
 _CHARACTER_OF_BYTE = {byte: character for character, byte in BYTE_OF_CHARACTER.items()}
 
@@ -39,7 +39,7 @@ class TiktokenTokenizer(Tokenizer):
         self.size = encoding.n_vocab
         self.controls = {name: encoding.encode_single_token(name) for name in encoding.special_tokens_set}
         self.roles = usual_roles(self.controls)
-        self.template = Template()
+        self.frame = Frame()
         # These two are what tiktoken's own manual builds a new encoding from.
         pattern, ranks = encoding._pat_str, encoding._mergeable_ranks
         pieces = sorted(ranks, key=ranks.get)

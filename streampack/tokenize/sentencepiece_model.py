@@ -1,4 +1,4 @@
-"""A SentencePiece `.model` file or processor, run by that library."""
+"""Run a SentencePiece `.model` file or processor on that library."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from streampack.core import keyed
 from streampack.core.tokens import Tokens
 from streampack.errors import ConfigError, import_extra
-from streampack.tokenize.base import PROBES, Template, Tokenizer, sentencepiece_bytes, usual_roles
+from streampack.tokenize.base import PROBES, Frame, Tokenizer, sentencepiece_bytes, usual_roles
 
 
 def is_sentencepiece(source: Any) -> bool:
@@ -42,7 +42,7 @@ class SentencePieceTokenizer(Tokenizer):
         named = {"bos": processor.bos_id(), "eos": processor.eos_id(), "pad": processor.pad_id()}
         self.roles = usual_roles(self.controls) | {role: token for role, token in named.items() if token >= 0}
         adds_bos = not is_file and named["bos"] in source.encode("", out_type=int)
-        self.template = Template([named["bos"]] if adds_bos else [])
+        self.frame = Frame([named["bos"]] if adds_bos else [])
 
     @cached_property
     def digest(self) -> str:
@@ -52,7 +52,7 @@ class SentencePieceTokenizer(Tokenizer):
         return Tokens.join([np.array(self._processor.encode(text), np.uint32) for text in texts])
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Unlike the library, it shows control tokens."""
+        """Decode with the control tokens shown, which the library would leave out."""
         return b"".join(map(self.piece, ids)).decode(errors="replace").removeprefix(" ")
 
     def piece(self, token: int) -> bytes:

@@ -1,12 +1,12 @@
-"""nanotoken, for BERT's WordPiece."""
+"""Run nanotoken on BERT's WordPiece."""
 
 from typing import Any
 
 import msgspec
 
 from streampack.core.tokens import Tokens
-from streampack.tokenize import disputed
-from streampack.tokenize.engines import IS_TOKENIZERS_1, FastEngine, Prepared, Reference, ordinary_added_tokens
+from streampack.tokenize.engines import disputed
+from streampack.tokenize.engines.base import IS_TOKENIZERS_1, FastEngine, Prepared, Reference, ordinary_added_tokens
 
 
 class Nanotoken(FastEngine):

@@ -1,4 +1,4 @@
-"""gigatoken, for SentencePiece's BPE with byte fallback, as Llama 2, Mistral, Phi-3 and Gemma publish it."""
+"""Run gigatoken on SentencePiece's BPE with byte fallback, as Llama 2, Mistral, Phi-3 and Gemma publish it."""
 
 from itertools import count
 from typing import Any
@@ -6,8 +6,15 @@ from typing import Any
 import msgspec
 
 from streampack.core.tokens import Tokens, distinct
-from streampack.tokenize import added
-from streampack.tokenize.engines import FastEngine, Prepared, Reference, first_spare_id, ordinary_added_tokens, steps_of
+from streampack.tokenize.engines import added
+from streampack.tokenize.engines.base import (
+    FastEngine,
+    Prepared,
+    Reference,
+    first_spare_id,
+    ordinary_added_tokens,
+    steps_of,
+)
 
 _PREPEND = {"type": "Prepend", "prepend": "▁"}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
@@ -59,5 +66,5 @@ class FallbackBpe(FastEngine):
 
 
 def _spells_every_byte(vocabulary: dict[str, int]) -> bool:
-    """So that nothing is unknown. Gemma has a tab in place of that byte's token."""
+    """Tell whether every byte has a token, so none is unknown. Gemma has a tab in place of that byte's token."""
     return all(f"<0x{byte:02X}>" in vocabulary or (byte < 128 and chr(byte) in vocabulary) for byte in range(256))

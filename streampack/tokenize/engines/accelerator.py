@@ -8,19 +8,15 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from importlib import metadata
-from math import inf
 from typing import Any
 
 import numpy as np
-import psutil
 
 from streampack.core.tokens import Tokens, lengths_of, offsets_of
-from streampack.tokenize import engines
 from streampack.tokenize.base import PROBES
-from streampack.tokenize.disputed import CodePoints
-from streampack.tokenize.engines import FastEngine, Prepared
+from streampack.tokenize.engines.base import FastEngine, Prepared, join
+from streampack.tokenize.engines.disputed import CodePoints
 
 log = logging.getLogger("streampack")
 
@@ -29,35 +25,29 @@ Encode = Callable[[list[bytes]], Tokens]
 # Every rule that allows cuts ends a word after such a character, whatever lies further off.
 CUT = re.compile(r"\w(?= )|[A-Za-z\u4e00-\u9fa5](?=[\n。，])")
 _NEIGHBOURHOOD = 1024  # characters
-_WEIGH_EVERY_BYTES = 4 << 20
-_process = cache(psutil.Process)
+_BYTES_PER_INSTANCE = 256 << 20
+_RARE_WORDS_WEIGHT = 16  # a cache grew by 0.2 bytes for each byte of English or code, and by 10 for random words
 
 
 @dataclass
 class _Instance:
-    """An engine cannot tell the size of its cache, so watch the process's memory while it works."""
+    """An engine cannot tell the size of its cache of words, so it is replaced after a fixed amount of text."""
 
     engine: FastEngine
-    least_memory: float = inf
-    unweighed_bytes: int = 0
+    weighted_bytes: int = 0
 
-    def is_overgrown(self, num_bytes: int) -> bool:
-        self.unweighed_bytes += num_bytes
-        if self.engine.bounds_its_cache or self.unweighed_bytes < _WEIGH_EVERY_BYTES:
-            return False
-        memory = _process(os.getpid()).memory_info().rss
-        self.unweighed_bytes = 0
-        self.least_memory = min(self.least_memory, memory)
-        return memory - self.least_memory > engines.CACHE_BYTES
+    def is_worn_after(self, num_bytes: int, num_tokens: int) -> bool:
+        has_rare_words = 2 * num_tokens > num_bytes
+        self.weighted_bytes += num_bytes * (_RARE_WORDS_WEIGHT if has_rare_words else 1)
+        return self.weighted_bytes > _BYTES_PER_INSTANCE and not self.engine.bounds_its_cache
 
 
 class Accelerator:
-    """Instances of one engine. A thread takes whichever is free first, so it never waits for one to load."""
+    """An accelerator holds instances of one engine, and a thread takes whichever is free first."""
 
     def __init__(self, kind: type[FastEngine], prepared: Prepared) -> None:
         self.name = f"{kind.library} {metadata.version(kind.library)}{kind.note}"
         self.has_disputes = bool(prepared.disputed)
-        self.gains_from_long_calls = kind.gains_from_long_calls
         self.leaves_spares = kind.leaves_spares
         self._kind = kind
         self._prepared = prepared
@@ -69,13 +59,13 @@ class Accelerator:
 
     @classmethod
     def tried(cls, kind: type[FastEngine], prepared: Prepared, expected: list[list[int]]) -> Accelerator | None:
-        """None unless it gives `expected` for the probes. Raises ImportError if its library is missing."""
+        """Return an accelerator if the engine gives `expected` for the probes. Its library may raise ImportError."""
         try:
             engine = kind(prepared.recipe)
         except (ValueError, RuntimeError) as error:
             log.debug("%s refuses this tokenizer: %s", kind.library, error)
             return None
-        tokens, refused = engine.encode(list(PROBES), engines.join(list(PROBES)))
+        tokens, refused = engine.encode(list(PROBES), join(list(PROBES)))
         for index, ids in enumerate(tokens.split()):
             if index not in refused and ids.tolist() != expected[index]:
                 return None
@@ -91,7 +81,7 @@ class Accelerator:
         return self._kind(self._prepared.recipe)
 
     def prepare_for(self, threads: int) -> None:
-        """Give each an instance: a sibling of the first if there can be one, else one that loads in the background."""
+        """Give each thread an instance, which is a sibling of the first or else loads in the background."""
         if not self._kind.gains_from_threads:
             return
         first = self._take()
@@ -118,13 +108,13 @@ class Accelerator:
         return _Instance(self.new_engine()) if has_none else self._idle.get()
 
     def _run(self, texts: list[bytes]) -> tuple[Tokens, list[int]]:
-        """The ids, and the indices of the texts whose ids are not to be trusted."""
-        joined = engines.join(texts)
+        """Return the ids, and the indices of the texts whose ids are not to be trusted."""
+        joined = join(texts)
         disputed = self._disputed.find(texts, joined)
         instance = self._take()
         try:
             tokens, refused = instance.engine.encode(texts, joined)
-            if instance.is_overgrown(len(joined)):
+            if instance.is_worn_after(len(joined), int(tokens.lengths.sum())):
                 instance = _Instance(self.new_engine())
         finally:
             self._idle.put(instance)
@@ -149,7 +139,7 @@ class Accelerator:
 
 
 def replaced(tokens: Tokens, indices: list[int], others: Tokens) -> Tokens:
-    """With `others` in place of the sequences at `indices`, which are in order."""
+    """Put `others` in place of the sequences at `indices`, which are in order."""
     lengths = tokens.lengths
     lengths[indices] = others.lengths
     parts = np.split(tokens.ids, [edge for index in indices for edge in tokens.offsets[index : index + 2]])
@@ -176,7 +166,7 @@ def _finish_loading() -> None:
 
 
 def _forget_other_threads() -> None:
-    """The instances that they were using never come back in a forked child, nor free the locks of their siblings."""
+    """In a forked child, the instances that other threads were using never come back, nor free their locks."""
     for accelerator in _live:
         accelerator._lock = threading.Lock()
         if accelerator._idle.qsize() < accelerator._num_instances:

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from streampack.errors import ConfigError
-from streampack.tokenize.base import Template, usual_roles
-from streampack.tokenize.files import Merge, read_files
+from streampack.tokenize.base import Frame, usual_roles
+from streampack.tokenize.loading.files import Merge, read_files
 
 # No pre-tokenizer leaves a space and a line break inside one word.
 _UNSPELLABLE = "\x00 \n\U0010ffff "
@@ -17,20 +17,20 @@ _ROBERTA_TYPES = ("roberta", "xlm-roberta", "camembert", "longformer", "mpnet")
 
 @dataclass
 class Spec:
-    """A tokenizer.json, and what the files beside it say."""
+    """A spec holds a tokenizer.json, and what the files beside it say."""
 
     original: dict[str, Any]
     private: dict[str, Any]  # no truncation, padding, dropout or post-processor; control tokens renamed
     vocabulary: dict[str, int]
     controls: dict[str, int]
     roles: dict[str, int]
-    template: Template
+    frame: Frame
     settings: dict[str, Any]  # the side files, merged
 
     @property
     def first_position(self) -> int:
         kind = self.settings.get("model_type")
-        is_roberta = kind in _ROBERTA_TYPES if kind else len(self.template.between) == 2
+        is_roberta = kind in _ROBERTA_TYPES if kind else len(self.frame.between) == 2
         return self.roles.get("pad", -1) + 1 if is_roberta else 0
 
 
@@ -54,7 +54,7 @@ def _describe(original: dict[str, Any], settings: dict[str, Any], framing: tuple
     pieces, added = original["model"]["vocab"], original.get("added_tokens") or []
     vocabulary = dict(pieces) if isinstance(pieces, dict) else {p: i for i, (p, _) in enumerate(pieces)}
     vocabulary.update({token["content"]: token["id"] for token in added})
-    template = _template(original.get("post_processor"))
+    frame = _frame(original.get("post_processor"))
 
     def named(*roles: str) -> int | None:
         names = [settings.get(f"{role}_token") for role in roles]
@@ -62,7 +62,7 @@ def _describe(original: dict[str, Any], settings: dict[str, Any], framing: tuple
         return next((vocabulary[name] for name in names if name in vocabulary), None)
 
     roles = {"bos": named("bos", "cls"), "eos": named("eos", "sep"), "pad": named("pad"), "mask": named("mask")}
-    control_ids = {*roles.values(), *template.prefix, *template.suffix, named("unk")}
+    control_ids = {*roles.values(), *frame.prefix, *frame.suffix, named("unk")}
     for token in added:
         if token["special"] or token["id"] in framing or token["content"] in framing:
             control_ids.add(token["id"])
@@ -70,19 +70,19 @@ def _describe(original: dict[str, Any], settings: dict[str, Any], framing: tuple
     controls = {name: token for name, token in vocabulary.items() if token in control_ids and len(name) > 1}
 
     found = _roles(roles, controls, vocabulary, settings)
-    if settings.get("add_bos_token") and "bos" in found and not template.prefix:
-        template.prefix = [found["bos"]]
-    if template.prefix:
-        found["bos"] = template.prefix[0]
-    if template.suffix:
-        found["eos"] = template.suffix[0]
+    if settings.get("add_bos_token") and "bos" in found and not frame.prefix:
+        frame.prefix = [found["bos"]]
+    if frame.prefix:
+        found["bos"] = frame.prefix[0]
+    if frame.suffix:
+        found["eos"] = frame.suffix[0]
     private = _private(original, controls)
     _encode_merges(original["model"], private["model"])
-    return Spec(original, private, vocabulary, controls, found, template, settings)
+    return Spec(original, private, vocabulary, controls, found, frame, settings)
 
 
 def _encode_merges(original: dict[str, Any], private: dict[str, Any]) -> None:
-    """From here on they are only written out, several times over."""
+    """Turn the merges into JSON once, since from here on they are only written out, several times over."""
     if "merges" in original:
         are_same = private["merges"] is original["merges"]
         original["merges"] = msgspec.Raw(msgspec.json.encode(original["merges"]))
@@ -92,7 +92,7 @@ def _encode_merges(original: dict[str, Any], private: dict[str, Any]) -> None:
 def _roles(
     named: dict[str, int | None], controls: dict[str, int], vocabulary: dict[str, int], settings: dict[str, Any]
 ) -> dict[str, int]:
-    """By the tokenizer's own files, else by the model's config, else by their usual names."""
+    """Find BOS, EOS, PAD and MASK in the tokenizer's files, else in the model's config, else by their usual names."""
     found = usual_roles(controls)
     for role in ("bos", "eos", "pad"):
         ids = settings.get(f"{role}_token_id")
@@ -108,15 +108,15 @@ def _roles(
     return found
 
 
-def _template(processor: dict[str, Any] | None) -> Template:
+def _frame(processor: dict[str, Any] | None) -> Frame:
     if not processor:
-        return Template()
+        return Frame()
     if "processors" in processor:
-        found = map(_template, processor["processors"])
-        return next((template for template in found if template != Template()), Template())
+        found = map(_frame, processor["processors"])
+        return next((frame for frame in found if frame != Frame()), Frame())
     if "cls" in processor:
         cls, sep, is_bert = processor["cls"][1], processor["sep"][1], processor["type"] == "BertProcessing"
-        return Template([cls], [sep], [sep] if is_bert else [sep, sep], is_bert)
+        return Frame([cls], [sep], [sep] if is_bert else [sep, sep], is_bert)
 
     def around_texts(items: list[dict[str, Any]]) -> list[list[int]]:
         groups: list[list[int]] = [[]]
@@ -131,11 +131,11 @@ def _template(processor: dict[str, Any] | None) -> Template:
 
     single, pair = processor.get("single") or [], processor.get("pair") or []
     has_types = any(item.get("Sequence", item).get("type_id") for item in pair)
-    return Template(around_texts(single)[0], around_texts(single)[1], around_texts(pair)[1], has_types)
+    return Frame(around_texts(single)[0], around_texts(single)[1], around_texts(pair)[1], has_types)
 
 
 def _private(original: dict[str, Any], controls: dict[str, int]) -> dict[str, Any]:
-    """Renaming, unlike `encode_special_tokens`, also stops a Unigram or word model, and moves no id."""
+    """Rename the control tokens, so that no text spells one, even to a Unigram or word model. No id moves."""
 
     def hide(name: str) -> str:
         return f"{_UNSPELLABLE}{controls[name]}" if name in controls else name

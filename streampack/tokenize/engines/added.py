@@ -7,8 +7,8 @@ the text around it to `tokenizers`. So its flags cost nothing until it occurs.
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from streampack.tokenize.accelerator import CUT
-from streampack.tokenize.engines import JOINT, added_token
+from streampack.tokenize.engines.accelerator import CUT
+from streampack.tokenize.engines.base import JOINT, added_token
 
 Token = dict[str, Any]
 
@@ -18,7 +18,7 @@ def for_engine(tokens: list[Token], is_doubtful: Callable[[Token], bool], stand_
     beginnings = {text[:stop] for text in matched_first for stop in range(1, len(text) + 1)}
 
     def may_lose(text: str) -> bool:
-        """Whether a token of `tokenizers`' first pass could start inside it."""
+        """Tell whether a token of `tokenizers`' first pass could start inside this text."""
         tails = (text[start:] for start in range(len(text)))
         return any(tail in beginnings or tail.startswith(firsts) for tail in tails)
 
@@ -36,7 +36,7 @@ def touch_the_joint(tokens: list[Token]) -> bool:
 
 
 def allow_cuts(tokens: list[Token]) -> bool:
-    """Whether no token holds a cut, or looks across one that is beside it."""
+    """Tell whether texts may be cut: no added token holds a cut, or looks across one that is beside it."""
     texts = (f"a{token['content']} " if _has_flags(token) else token["content"] for token in tokens)
     return not any(map(CUT.search, texts))
 

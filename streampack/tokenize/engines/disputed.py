@@ -1,4 +1,4 @@
-"""Code points on which a fast engine and `tokenizers` disagree, because their Unicode tables differ.
+"""Find the code points on which a fast engine and `tokenizers` disagree, because their Unicode tables differ.
 
 The text around one goes to `tokenizers`. `make sweep` tries every code point, and lists any
 that are missing here. `make test` runs the sweep too whenever an engine's version has changed.
@@ -7,8 +7,8 @@ that are missing here. `make test` runs the sweep too whenever an engine's versi
 import numpy as np
 
 from streampack.core.tokens import distinct, lengths_of, offsets_of
-from streampack.tokenize import rules
-from streampack.tokenize.engines import JOINT
+from streampack.tokenize.engines import rules
+from streampack.tokenize.engines.base import JOINT
 
 _BYTES_PER_VISIT = 1000  # of which a pass with arrays takes as long as one visit
 
@@ -60,7 +60,7 @@ def for_rule(patterns: tuple[str, ...]) -> str:
 
 
 class CodePoints:
-    """A set of code points that can be looked for in UTF-8 without decoding it."""
+    """This set of code points can be looked for in UTF-8 without decoding it."""
 
     def __init__(self, listing: str) -> None:
         self._is_listed = np.zeros(0x110000, bool)
@@ -74,7 +74,7 @@ class CodePoints:
             self._may_start[start[0], start[1]] = True
 
     def find(self, texts: list[bytes], joined: bytes) -> list[int]:
-        """The indices of the texts that hold one. `joined` is them all, with a joint after each."""
+        """List the indices of the texts that hold such a code point. `joined` is them all, with a joint after each."""
         if not self._may_be_in(joined):
             return []
         data = np.frombuffer(joined, np.uint8)
@@ -91,7 +91,7 @@ class CodePoints:
         return list(distinct(offsets.searchsorted(hits, "right") - 1).tolist())
 
     def _may_be_in(self, data: bytes) -> bool:
-        """In most text their first bytes are rare, and are quickest visited one by one."""
+        """Look for the code points' first bytes, which in most text are so rare that a loop is quickest."""
         visits_left = len(data) // _BYTES_PER_VISIT
         for lead in self._leads:
             at = data.find(lead)

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 
 from streampack.core.tokens import Tokens, gather, lengths_of, offsets_of
-from streampack.tokenize import engines
-from streampack.tokenize.engines import (
+from streampack.tokenize.engines.base import (
+    IS_TOKENIZERS_1,
     JOINT,
     FastEngine,
     Prepared,
@@ -24,6 +24,7 @@ from streampack.tokenize.engines import (
     ordinary_added_tokens,
 )
 
+_CACHE_BYTES = 128 << 20
 _ENTRY_BYTES = 120  # what Python spends on a dict entry and its two objects
 _WORDS_PER_TEXT = 256  # longer texts are slower for each word, and leave tokenizers' threads idle
 
@@ -36,7 +37,7 @@ class WordCache(FastEngine):
     def prepare(spec: dict[str, Any], reference: Reference) -> Prepared | None:
         splits = (spec["pre_tokenizer"] or {}).get("pretokenizers", [])
         if (
-            engines.IS_TOKENIZERS_1  # which is as fast by itself
+            IS_TOKENIZERS_1  # which is as fast by itself
             or not isinstance(spec["model"]["vocab"], list)
             or (spec["normalizer"] or {"type": "Precompiled"})["type"] != "Precompiled"
             or [split["type"] for split in splits] != ["WhitespaceSplit", "Metaspace"]
@@ -68,7 +69,7 @@ class WordCache(FastEngine):
         return Tokens(gather(table.ids, table.offsets[order], lengths), offsets_of(lengths)[firsts]), refused
 
     def _look_up(self, words: list[bytes]) -> Tokens:
-        if self._known_bytes > engines.CACHE_BYTES:
+        if self._known_bytes > _CACHE_BYTES:
             self._known, self._known_bytes = {}, 0
         found: list[Any] = list(map(self._known.get, words))
         if new := [index for index, ids in enumerate(found) if ids is None]:

@@ -20,14 +20,14 @@ _decode_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Merge(msgspec.Struct, array_like=True, gc=False):
-    """As lists, some 300,000 would keep the garbage collector busy for longer than the engine takes to load."""
+    """A merge is no list, since 300,000 lists keep the garbage collector busy for longer than loading takes."""
 
     left: str
     right: str
 
 
 def read_files(source: Any, retry_seconds: float) -> tuple[Json, Json]:
-    """The tokenizer.json, and the settings of the side files, merged."""
+    """Return the tokenizer.json, and the merged settings of the files beside it."""
     if hasattr(source, "backend_tokenizer"):
         return _parsed(source.backend_tokenizer.to_str()), _settings_of_object(source)
     if hasattr(source, "to_str"):
@@ -63,7 +63,7 @@ def _parsed(spec_json: bytes | str) -> Json:
 
 
 def _settings_of_files(fetch: Fetch) -> Json:
-    """In the order in which transformers lets one override another. A token that is null stays null."""
+    """Merge the files' settings in the order in which transformers does. A token that is null stays null."""
 
     def read(name: str) -> Json:
         return dict(json.loads(fetch(name) or "{}"))
@@ -90,7 +90,7 @@ def _settings_of_object(source: Any) -> Json:
 
 
 def _model_config(name: str) -> Json:
-    """The config.json that transformers read when it loaded a tokenizer, if it is still on this disk."""
+    """Return the config.json that transformers read when it loaded a tokenizer, if it is still on this disk."""
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(OSError, ValueError, TypeError):
@@ -104,7 +104,7 @@ def _from_folder(folder: Path) -> Fetch:
 
 
 class _HubRepository:
-    """`name` or `name@revision`. All its files come from one commit, and a failure never reads as a missing file."""
+    """All files of `name` or `name@revision` come from one commit, and a failure never reads as a missing file."""
 
     def __init__(self, name: str, retry_seconds: float) -> None:
         self._name = name

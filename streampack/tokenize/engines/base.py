@@ -1,4 +1,4 @@
-"""The engines: `tokenizers`, which defines the right ids, and faster ones for the cases they get right.
+"""The `tokenizers` library defines the right ids, and faster engines run the cases that they get right.
 
 A fast engine accepts more than it implements, so each comes with a list of what the differential
 tests cover. Anything else stays with `tokenizers`.
@@ -14,7 +14,6 @@ import tokenizers
 from streampack.core.tokens import Tokens, lengths_of, offsets_of
 
 IS_TOKENIZERS_1 = hasattr(tokenizers.Tokenizer, "compile")
-CACHE_BYTES = 128 << 20  # for each engine's words
 
 # Many texts are tokenized as one, with this added token between them, which costs one call in place of many.
 JOINT = b"\x1e\x00\x1f"
@@ -32,7 +31,7 @@ def load(spec_json: bytes) -> Any:
 
 
 class Reference:
-    """The installed `tokenizers`, 0.23 or 1.x."""
+    """The reference is the installed `tokenizers`, whether 0.23 or 1.x."""
 
     name = f"tokenizers {tokenizers.__version__}"
 
@@ -51,7 +50,7 @@ class Reference:
         return Tokens(np.fromiter(chain.from_iterable(e.ids for e in found), np.uint32, offsets[-1]), offsets)
 
     def encode_one(self, text: bytes) -> list[int]:
-        """Unlike `encode`, this never starts the library's thread pool."""
+        """Encode one text without starting the library's thread pool."""
         options = {"encode_special_tokens": True} if IS_TOKENIZERS_1 else {}
         return list(self.tokenizer.encode(text.decode(), add_special_tokens=False, **options).ids)
 
@@ -69,25 +68,24 @@ class FastEngine(ABC):
     note: ClassVar[str] = ""
     install: ClassVar[str] = ""
     gains_from_threads: ClassVar[bool] = True  # if it holds the GIL, a second instance only has a colder cache
-    gains_from_long_calls: ClassVar[bool] = False  # whether it is so quick that the work around each call shows
     leaves_spares: ClassVar[bool] = False  # whether it gives `SpacedTokens`
-    bounds_its_cache: ClassVar[bool] = False  # if not, it is replaced when the process has grown under it
+    bounds_its_cache: ClassVar[bool] = False  # if not, it is replaced after a fixed amount of text
 
     @staticmethod
     @abstractmethod
     def prepare(spec: dict[str, Any], reference: Reference) -> Prepared | None:
-        """None if the differential tests do not cover `spec`."""
+        """Adapt a tokenizer.json to this engine, or return None if the differential tests do not cover it."""
 
     @abstractmethod
     def __init__(self, recipe: Any) -> None: ...
 
     def sibling(self) -> Self | None:
-        """An instance for another thread that shares this one's tables, if there can be one."""
+        """Return an instance for another thread that shares this one's tables, if there can be one."""
         return None
 
     @abstractmethod
     def encode(self, texts: list[bytes], joined: bytes) -> tuple[Tokens, list[int]]:
-        """The ids, and the indices of any texts that it could not do. It may use them as they are, or `joined`."""
+        """Return the ids, and the indices of any texts that it could not do. `joined` holds the same texts."""
 
 
 def join(texts: list[bytes]) -> bytes:
@@ -110,7 +108,7 @@ def first_spare_id(spec: dict[str, Any]) -> int:
 
 
 def steps_of(stage: dict[str, Any] | None) -> list[dict[str, Any]]:
-    """Of a normalizer or a pre-tokenizer, which may be none, one or a sequence."""
+    """List the steps of a normalizer or a pre-tokenizer, which may be none, one or a sequence."""
     if not stage:
         return []
     if stage["type"] != "Sequence":

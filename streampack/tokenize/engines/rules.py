@@ -1,4 +1,4 @@
-"""The rules by which byte-level vocabularies split text into words, as their publishers spell them."""
+"""These are the rules by which byte-level vocabularies split text into words, as their publishers spell them."""
 
 from typing import Any
 
@@ -52,7 +52,7 @@ def split_step(pattern: str) -> dict[str, Any]:
 
 
 def patterns_of(steps: list[dict[str, Any]]) -> tuple[str, ...] | None:
-    """The rule that these steps of a pre-tokenizer spell, if it is one of the above."""
+    """Return the rule that the steps of a pre-tokenizer spell, if it is one of the above."""
     if steps == [split_step(pattern) for pattern in DEEPSEEK]:
         return DEEPSEEK
     for pattern in _EXHAUSTIVE:

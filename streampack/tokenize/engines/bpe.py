@@ -1,4 +1,4 @@
-"""gigatoken, for byte-level BPE that splits as GPT-2 or SmolLM2 does, or by one of the known rules."""
+"""Run gigatoken on byte-level BPE that splits as GPT-2 or SmolLM2 does, or by one of the known rules."""
 
 from collections.abc import Iterator
 from copy import copy
@@ -11,8 +11,8 @@ import tokenizers
 
 from streampack.core.cores import usable_cores
 from streampack.core.tokens import SpacedTokens, Tokens, distinct
-from streampack.tokenize import added, disputed, rules
-from streampack.tokenize.engines import (
+from streampack.tokenize.engines import added, disputed, rules
+from streampack.tokenize.engines.base import (
     BYTE_OF_CHARACTER,
     IS_TOKENIZERS_1,
     JOINT,
@@ -33,7 +33,6 @@ _MADE_BY_NFC = "37E 1FEF 212A 338"  # those that it turns into ; ` K, and the st
 
 class Gigatoken(FastEngine):
     library, install = "gigatoken", "gigatoken==0.10.0"
-    gains_from_long_calls = True
     leaves_spares = True
 
     @staticmethod
@@ -100,7 +99,7 @@ class Gigatoken(FastEngine):
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _without_gil(self, joined: bytes, parallel: bool | None) -> np.ndarray:
-        """With None, it is parallel except in a forked process, where the pool is gone."""
+        """Encode while other threads run. If `parallel` is None, the call is parallel except after a fork."""
         rows, _ = self._tokenizer.encode_batch_padded(self._as_source(joined), 0, parallel=parallel)
         return rows[0]
 
@@ -119,7 +118,7 @@ class Gigatoken(FastEngine):
 
 
 def _parts(joined: bytes) -> Iterator[bytes]:
-    """Cut after joints, and short enough to stay inline unless one text is not."""
+    """Cut joined texts into parts that gigatoken keeps in this thread, unless one text is too long for that."""
     start = 0
     while start < len(joined):
         joint = joined.rfind(JOINT, start, start + _MOST_INLINE_BYTES)
@@ -136,19 +135,19 @@ def _is_byte_level(model: dict[str, Any], last_step: dict[str, Any]) -> bool:
 
 
 def _patterns(splits: list[dict[str, Any]], byte_level: dict[str, Any]) -> tuple[str, ...] | None:
-    """Empty for GPT-2's rule, which is built in; None for an unknown one."""
+    """Return the split rule's patterns: none for GPT-2's, which is built in, and None for an unknown rule."""
     if byte_level.get("use_regex", True):
         return () if splits in ([], _BY_DIGITS) else None
     return rules.patterns_of(splits)
 
 
 def _may_take_a_mark(token: added.Token) -> bool:
-    """Whether NFC could merge its end with a mark after it, before it is looked for."""
+    """Tell whether NFC could merge an added token's end with the next mark, before the token is looked for."""
     return bool(token["normalized"] and token["content"][-1].isalpha())
 
 
 def _numerals() -> list[str]:
-    """Asked of tokenizers, whose Unicode tables are not Python's. All lie in the first two planes."""
+    """List the numerals of `tokenizers`, whose Unicode tables are not Python's. All lie in the first two planes."""
     characters = [chr(point) for point in range(0x20000) if not 0xD800 <= point < 0xE000]
     split = tokenizers.pre_tokenizers.Digits(individual_digits=True).pre_tokenize_str("ab".join(["", *characters, ""]))
     return [piece for piece, _ in split if len(piece) == 1]

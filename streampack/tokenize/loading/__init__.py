@@ -1,0 +1,1 @@
+"""Find a tokenizer's files, and read its vocabulary and its special tokens from them."""
