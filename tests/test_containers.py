@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 
 from streampack import ConfigError
 from streampack.core import cores
-from streampack.delivery import threads
 
 
 def test_cores_follow_the_quota(monkeypatch):
@@ -30,31 +29,19 @@ def test_cores_follow_the_quota(monkeypatch):
     assert cores.usable_cores() == cores.default_threads() == 3
 
 
-@pytest.mark.parametrize(("num_cores", "slow_step"), [(1, None), (1, 0), (1, 7), (2, None)])
-def test_on_one_core_a_thread_reads_ahead_once_the_trainer_takes_time(monkeypatch, num_cores, slow_step):
+@pytest.mark.parametrize("num_cores", [1, 2])
+def test_a_thread_reads_ahead_from_the_first_batch_and_ends_with_the_loop(monkeypatch, num_cores):
     texts = [f"document {number} " * 9 for number in range(500)]
-    expected = [plain(batch) for batch in dataset(texts, steps=120)]
-    clock = SimpleNamespace(now=0)
     monkeypatch.setattr(cores, "usable_cores", lambda: num_cores)
-    monkeypatch.setattr(threads, "perf_counter", lambda: clock.now)
     before = set(threading.enumerate())
 
     def has_a_thread():
         return any(thread.name == "streampack-lanes" for thread in set(threading.enumerate()) - before)
 
-    found, steps_with_a_thread = [], []
-    for batch in dataset(texts, steps=10**6, threads=1):
-        found.append(plain(batch))
-        if has_a_thread():
-            steps_with_a_thread.append(batch.step)
-        if batch.step == slow_step:
-            clock.now += 1
-        if batch.step == 119:
-            break
-    assert found == expected
-    # It starts with the next plan, and plans begin at steps 0, 1, 5 and 21.
-    first = 0 if num_cores > 1 else {None: 120, 0: 1, 7: 21}[slow_step]
-    assert steps_with_a_thread == list(range(first, 120))
+    batches = iter(dataset(texts, steps=10**6, threads=1))
+    next(batches)
+    assert has_a_thread()
+    batches.close()
     assert not has_a_thread()
 
 

@@ -5,10 +5,8 @@ import queue
 import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager, suppress
-from time import perf_counter
 from typing import Any
 
-from streampack.core import cores
 from streampack.delivery.produce import LaneRows, Producer
 from streampack.schedule.steps import Turn
 from streampack.schedule.stream import Stream
@@ -16,7 +14,6 @@ from streampack.storage import Reader
 
 _PLANS_AHEAD = 1
 _PLANS_AHEAD_TOGETHER = 3  # with fewer, one thread idles while another refills a buffer
-_LEAST_SECONDS_AWAY = 0.02  # that the caller spends on a plan, for a lone thread to be worth starting
 
 
 @contextmanager
@@ -26,24 +23,9 @@ def running(stream: Stream, num_threads: int, turn: Turn | None = None) -> Itera
     with stream.setup.reader() as reader:
         count = max(1, min(num_threads, len(cells)))
         produced = [Producer(stream, cells[number::count], reader).produce(turn) for number in range(count)]
-        if not num_threads:
-            arriving = ([found] for found in produced[0])
-        elif count == 1 and cores.default_threads() == 1:
-            arriving = _in_a_thread_once_it_pays(produced[0], reader)
-        else:
-            arriving = _in_threads(produced, reader)
+        arriving = _in_threads(produced, reader) if num_threads else ([found] for found in produced[0])
         with closing(arriving):
             yield arriving
-
-
-def _in_a_thread_once_it_pays(produced: Iterator[LaneRows], reader: Reader) -> Generator[list[LaneRows]]:
-    """For a caller that does nothing but take batches, a thread on the same core is only a cost."""
-    for found in produced:
-        given_at = perf_counter()
-        yield [found]
-        if perf_counter() - given_at > _LEAST_SECONDS_AWAY:
-            break
-    yield from _in_threads([produced], reader)
 
 
 def _in_threads(produced: list[Iterator[LaneRows]], reader: Reader) -> Generator[list[LaneRows]]:

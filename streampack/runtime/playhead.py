@@ -34,7 +34,6 @@ from streampack.schedule.stream import Stream
 # Starts the producers of a stream, and stops them on leaving.
 Producing = Callable[[Stream], AbstractContextManager[Iterator[list[LaneRows]]]]
 
-_REUSED_BYTES = 31 << 20
 _running: weakref.WeakSet[Generator[Batch]] = weakref.WeakSet()
 
 
@@ -50,7 +49,6 @@ class Playhead:
     """It has two positions: where the next iteration starts, and how far the latest has got."""
 
     def __init__(self, config: Config) -> None:
-        bytes(_REUSED_BYTES)  # glibc, once it has freed this much at once, keeps the memory of plans for the next
         rank, world_size = ranks.find_position(config)
         self._is_inferred = not config.world_size and config.process_group is None
         num_threads = cores.default_threads() if config.threads is None else config.threads
