@@ -2,6 +2,7 @@
 
 import pickle
 import random
+from copy import deepcopy
 from itertools import islice, pairwise
 from string import ascii_letters
 
@@ -12,9 +13,10 @@ from torch.distributed.tensor.experimental._context_parallel._load_balancer impo
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, create_mask
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import DataLoader
 from transformers import DynamicCache
 
-from streampack import ConfigError
+from streampack import ConfigError, CustomObjective, StateError
 from streampack.objectives import base
 
 FLAT = {"kind": "causal", "flatten": True}
@@ -190,6 +192,31 @@ def test_the_layouts_are_torchs(texts, count):
         for index, columns in enumerate(order.chunk(count)):
             share = batch.shard(index, count, layout)
             assert share.columns.equal(columns) and share["inputs"].equal(batch["inputs"][:, columns])
+
+
+def test_the_shares_of_a_batch_from_a_worker_have_their_target_bytes(texts):
+    data = dataset(texts, steps=2, objective=SHIFTED)
+
+    def share_bytes(batches):
+        return [batch.shard(index, 2).target_bytes for batch in batches for index in range(2)]
+
+    expected = share_bytes(data)
+    assert all(expected)
+    assert share_bytes(DataLoader(data, None, num_workers=1, multiprocessing_context="fork")) == expected
+
+
+def test_labels_that_are_no_ids_can_be_sent(texts):
+    class Scores(CustomObjective):
+        name = "scores"
+
+        def batch(self, rows):
+            return {"input_ids": rows.ids, "labels": rows.random()}
+
+    batch = next(iter(dataset(texts, objective=Scores())))
+    sent = deepcopy(batch)
+    assert plain(sent) == plain(batch)
+    with pytest.raises(StateError, match="not ids"):
+        _ = sent.target_bytes
 
 
 @pytest.mark.parametrize("seed", range(12))

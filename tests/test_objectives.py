@@ -71,9 +71,8 @@ def test_batches_are_the_same_however_their_flags_are_found(texts, packing, opti
 @pytest.mark.parametrize(
     "objective", ["causal", "mlm", {"kind": "causal", "shift": True}, {"kind": "causal", "flatten": True}]
 )
-@pytest.mark.parametrize("first_id", [10, 70_000])
-def test_a_batch_comes_through_a_pipe_whole(objective, first_id):
-    documents = [list(range(first_id + start, first_id + start + 700)) for start in range(0, 9000, 700)]
+def test_a_batch_comes_through_a_pipe_whole(objective):
+    documents = [list(range(start, start + 700)) for start in range(70_000, 79_000, 700)]
     for batch in dataset(documents, tokenizer=Integers(), seq_len=1024, objective=objective):
         sent = pickle.loads(ForkingPickler.dumps(batch))
         assert list(sent) == list(batch) and plain(sent) == plain(batch)

@@ -1,13 +1,12 @@
 """The dict that a user holds, with its attributes."""
 
 from collections.abc import Callable, Mapping
-from multiprocessing.reduction import ForkingPickler
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from streampack.batch import masks, sending, shares
+from streampack.batch import masks, shares
 from streampack.batch.details import Details
 from streampack.core.tokens import PADDING
 from streampack.delivery.deliver import Delivery
@@ -52,7 +51,10 @@ class Batch(dict[str, Any]):
         return changed
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _received, (sending.to_message(self, self._details),)
+        # Ids go as arrays in the message itself, since torch would make a file in shared memory for each tensor.
+        arrays = {key: value.numpy() for key, value in self.items() if _is_cpu_integers(value)}
+        others = {**self, **dict.fromkeys(arrays)}  # which keeps the order of the keys
+        return _received, (others, arrays, self._details and self._details.for_sending())
 
     def shard(self, index: int, count: int, layout: shares.Layout = "contiguous") -> Batch:
         """Return the share of a shifted batch that goes to context-parallel rank `index` of `count`.
@@ -80,7 +82,7 @@ class Batch(dict[str, Any]):
     @property
     def target_bytes(self) -> int:
         """The targets stand for this many UTF-8 bytes, which turns a loss into bits per byte."""
-        return details_of(self).count_target_bytes()
+        return int(details_of(self).bytes_of_labels().sum())
 
     @property
     def sources(self) -> list[str | None]:
@@ -154,13 +156,10 @@ def with_details(values: Mapping[str, Any], details: Details | None) -> Batch:
     return batch
 
 
-def _sent_from_worker(batch: Batch) -> tuple[Any, ...]:
-    serial = sending.serial_in_parent(batch._details)
-    return _received, (sending.to_message(batch, batch._details, serial),)
+def _is_cpu_integers(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_cpu and value.dtype in (torch.int64, torch.int32)
 
 
-def _received(message: sending.Message) -> Batch:
-    return with_details(*sending.from_message(message))
-
-
-ForkingPickler.register(Batch, _sent_from_worker)
+def _received(others: dict[str, Any], arrays: dict[str, np.ndarray], details: Details | None) -> Batch:
+    tensors = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    return with_details(others | tensors, details)

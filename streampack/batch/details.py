@@ -1,6 +1,7 @@
 """A batch keeps the rows that it was made from, and works out its attributes from them."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class Details:
     tokenizer: Tokenizer | None
     delivery: Delivery | None
     rows_given: int = 0  # how many of the delivery's rows have been given, with this batch's
-    target_bytes: int | None = None  # what the tokenizer leaves behind
+    label_bytes: np.ndarray | None = None  # counted before the tokenizer was left behind
     share: np.ndarray | None = None  # the columns of the whole batch that it holds, if it was sharded
 
     @property
@@ -49,15 +50,24 @@ class Details:
         num_joined = len(self.rows) if self.objective.flattens else 1
         return self._joined(base.segment_numbers(self.rows, num_joined))
 
-    def count_target_bytes(self) -> int:
+    def bytes_of_labels(self) -> np.ndarray:
+        """Count the UTF-8 bytes that each label stands for. A class or an ignored label has none."""
+        if self.label_bytes is not None:
+            return self.label_bytes
         if self.tokenizer is None:
-            if self.target_bytes is None:
-                raise StateError("this batch has left its tokenizer behind: take its `target_bytes` before sending it")
-            return self.target_bytes
-        if self.labels.ndim < 2:  # a class has no bytes
-            return 0
-        targets = self.labels[self.labels != self.objective.ignore_index]
-        return int(self.tokenizer.piece_bytes[targets].sum())
+            raise StateError("this batch has no `target_bytes`: its labels are not ids that its tokenizer can decode")
+        found = np.zeros(self.labels.shape, np.uint16)
+        if self.labels.ndim > 1:
+            is_target = self.labels != self.objective.ignore_index
+            found[is_target] = self.tokenizer.piece_bytes[self.labels[is_target]]
+        return found
+
+    def for_sending(self) -> Details:
+        """Return a copy that can go to another process, without the tokenizer and the stream."""
+        sent = replace(self, tokenizer=None, delivery=None)
+        with suppress(Exception):  # the user's own labels or tokenizer may not allow it, and still make a good batch
+            sent.label_bytes = self.bytes_of_labels()
+        return sent
 
     def _joined(self, by_row: np.ndarray) -> np.ndarray:
         return by_row.reshape(1, -1) if self.objective.flattens else by_row

@@ -31,7 +31,8 @@ def share_of(
         return value[:, chosen] if is_by_token else value
 
     labels = details.labels.take(columns, axis=1)
-    own_details = replace(details, labels=labels, target_bytes=None, share=details.columns[columns])
+    label_bytes = None if details.label_bytes is None else details.label_bytes.take(columns, axis=1)
+    own_details = replace(details, labels=labels, label_bytes=label_bytes, share=details.columns[columns])
     return {key: cut(value) for key, value in values.items()}, own_details
 
 
