@@ -28,7 +28,7 @@ def run(arguments: Namespace) -> None:
     figures = {
         "tokens_per_second": round(timing["tokens"] / timing["seconds"]),
         "first_batch_seconds": round(timing["first_batch_seconds"], 3),
-        "threads": stream.setup.topology.threads,
+        "threads": stream.topology.threads,
         "engine": dataset.tokenizer.engine,
         "epochs_begun": max(source["epochs"] for source in timing["sources"].values()),
         "share_of_time": shares,

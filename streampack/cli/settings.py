@@ -31,7 +31,6 @@ def whole_setup(settings: dict[str, Any], from_state: bool = False) -> tuple[Set
     """One process in place of all ranks, and how many ranks that is."""
     config = make_config(settings)
     world_size = config.world_size or 1
-    config.world_size = config.rank = None
     if not from_state:
         config.global_batch_size = config.global_batch_size or config.batch_size * world_size
     return Setup(config, 0, 1, cores.default_threads()), world_size

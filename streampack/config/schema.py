@@ -222,10 +222,6 @@ class Config(Reading, kw_only=True):
         if self.packing.is_contiguous:
             raise ConfigError("a mix moves rows between sources at each step, so it cannot be `contiguous`")
 
-    def training_sources(self) -> dict[str, SourceConfig]:
-        """Those that the same mix would train on."""
-        return {name: msgspec.structs.replace(source, split=naming.TRAIN) for name, source in self.sources().items()}
-
     def sources(self) -> dict[str, SourceConfig]:
         """By name, each with the reading settings that it does not override."""
         shared = {name: getattr(self, name) for name in Reading.__struct_fields__}

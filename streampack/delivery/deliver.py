@@ -35,7 +35,7 @@ class Delivery:
     starts: dict[int, list[SliceStart]]  # by cell, of the slices that the plan read
 
     def state_after(self, num_rows: int) -> State:
-        per_rank = self.plan.shape.global_batch_size // self.stream.setup.topology.world_size
+        per_rank = self.stream.rows_per_rank(self.plan.step)
         step = int(self.steps[num_rows - 1])
         rows_done = int(self.slots[num_rows - 1]) % per_rank + 1
         return self.state_at(step + 1) if rows_done == per_rank else self.state_at(step, rows_done)
@@ -50,8 +50,7 @@ class Delivery:
 
 
 def row_keys(stream: Stream, steps: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    key = keyed.key(stream.setup.config.seed, stream.start.epoch, "rows")
-    return keyed.hashes(key, slot_numbers(steps, slots))
+    return keyed.hashes(stream.key("rows"), slot_numbers(steps, slots))
 
 
 def deliveries(stream: Stream, produced: Iterator[list[LaneRows]], turn: Turn | None = None) -> Iterator[Delivery]:
@@ -76,6 +75,5 @@ def _in_slot_order(arrived: list[LaneRows], num_rows: int, spec: RowSpec) -> tup
     for some in placed:
         sources[some.indices] = some.source
         tokens[some.indices] = some.rows
-    if sum(len(some.indices) for some in placed) < num_rows:
-        tokens[sources == EMPTY] = spec.padding_segment(spec.width, tokens.dtype)
+    tokens[sources == EMPTY] = spec.padding_segment(spec.width, tokens.dtype)
     return sources, tokens

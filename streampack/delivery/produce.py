@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.core import keyed
 from streampack.delivery.row_order import attention_costs, destinations
 from streampack.errors import DataError, StreampackError
 from streampack.lanes.cursor import SliceStart
@@ -85,7 +84,6 @@ class Producer:
 
     def _read_all(self, plan: StepPlan) -> LaneRows:
         found = LaneRows()
-        are_all_ours = plan.is_own.all()
         is_own = plan.is_own.ravel()
         # The index of each place among this process's rows. A lane that ranks share fills others' places too.
         by_place = np.where(is_own, np.cumsum(is_own) - 1, _NOT_OURS)
@@ -94,7 +92,7 @@ class Producer:
             indices = by_place[self._ordered_places(read, plan, rows, slices)]
             for used in slices:
                 self._note(used, read, plan, indices, found)
-            if not are_all_ours and indices.min() == _NOT_OURS:
+            if indices.min() == _NOT_OURS:
                 is_ours = indices != _NOT_OURS
                 rows, indices = rows[is_ours], indices[is_ours]
             found.placed.append(PlacedRows(read.ticks.source, indices, rows))
@@ -177,9 +175,8 @@ class Producer:
         last_slices = np.searchsorted([one.start.tick for one in slices], np.minimum(stops, read.ticks.stop)) - 1
         epochs = np.array([one.start.epoch for one in slices])[last_slices]
         costs = attention_costs(rows[:, : plan.shape.seq_len]) if row_order == "balanced" else np.zeros(len(rows))
-        key = keyed.key(stream.setup.config.seed, stream.start.epoch, "row order")
         steps, slots = plan.steps_and_slots(read.places)
-        return read.places[destinations(key, steps, slots, epochs, costs)]
+        return read.places[destinations(stream.key("row order"), steps, slots, epochs, costs)]
 
     def _note(self, used: Slice, read: _Read, plan: StepPlan, indices: np.ndarray, found: LaneRows) -> None:
         source, epoch = read.ticks.source, used.start.epoch

@@ -88,8 +88,7 @@ class Progress:
             self._add_given(self._counts)
             self._delivery, self._width = delivery, 0
         self._num_rows = num_rows
-        if width > self._width:
-            self._width = width
+        self._width = max(self._width, width)
         self._capacity += batch_size * width
 
     def _add_given(self, totals: list[Counter[str]]) -> None:
@@ -129,7 +128,7 @@ class Progress:
     def _add_empty_lanes(self, totals: list[Counter[str]]) -> None:
         """A finite pass never reads a lane that has no rows, so rank 0 counts what was in it."""
         finite = self.stream.finite
-        if finite is None or self.stream.setup.topology.rank:
+        if finite is None or self.stream.topology.rank:
             return
         for counts, lanes in zip(totals, finite.counts, strict=True):
             for lane in lanes:

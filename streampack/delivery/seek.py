@@ -35,7 +35,7 @@ def first_step(stream: Stream) -> list[Delivery]:
         raise StateError(f"step {step:,} is in `skip_steps`, or past the last of the stream's {end_step:,}")
     one_step = copy(stream)
     one_step.schedule = replace_field(stream.schedule, end_step=step + 1)
-    with threads.running(one_step, stream.setup.topology.threads) as produced:
+    with threads.running(one_step, stream.topology.threads) as produced:
         return list(deliveries(one_step, produced))
 
 

@@ -18,7 +18,7 @@ _MANY_EPOCHS = 4  # beyond which repeating text is known to teach less
 
 
 def log_summary(stream: Stream) -> None:
-    topology, tokenizer = stream.setup.topology, stream.setup.tokenizer
+    topology, tokenizer = stream.topology, stream.setup.tokenizer
     grids = ", ".join(f"{lanes.grid.columns} x {lanes.grid.depth}" for lanes in stream.lanes)
     level = logging.WARNING if tokenizer.hint and topology.rank == 0 else logging.INFO
     log.log(level, "tokenizing with %s%s", tokenizer.engine, f"; {tokenizer.hint}" if tokenizer.hint else "")
@@ -36,7 +36,7 @@ def _log_epochs(stream: Stream) -> None:
     is_mix = len(setup.sources) > 1
     if not (is_mix or log.isEnabledFor(logging.INFO)):
         return
-    planned = setup.planned_tokens()
+    planned = setup.planned_tokens
     sizes = {source.name: unsampled_size(source) for source in setup.sources}
     doubtful = [
         source
@@ -81,7 +81,7 @@ def _on_lanes(stream: Stream, most_sharing: float) -> str:
         return ""
     remedies = []
     if stream.sharing() > most_sharing:
-        remedies.append(f"if the loader falls behind, start the run with lanes=({stream.setup.topology.world_size}, 1)")
+        remedies.append(f"if the loader falls behind, start the run with lanes=({stream.topology.world_size}, 1)")
     if raw:
         first, *others = (coarse or raw)[0].source.units.inputs
         remedies.append(f"shard it: streampack shard {shlex.quote(first.name)}{' ...' if others else ''} --output DIR")

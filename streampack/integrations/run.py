@@ -9,7 +9,6 @@ from math import ceil
 from typing import Any
 
 from streampack.batch import Batch
-from streampack.config import Config
 from streampack.dataset import PackedDataset, playhead_of
 from streampack.errors import ConfigError, StateError
 from streampack.objectives.custom import Custom
@@ -34,7 +33,7 @@ class Batches:
 def needs_isolation(dataset: PackedDataset) -> bool:
     """Whether its batches have rows of several documents, and the boundaries by which a model keeps those apart."""
     setup = playhead_of(dataset).setup
-    objective = setup.config.objective
+    objective = setup.recipe.objective
     makes_own_batches = isinstance(objective, Custom) and objective._overrides("batch")
     return setup.isolates_segments and not makes_own_batches
 
@@ -59,22 +58,17 @@ class TrainingRun:
         self.playhead = playhead_of(dataset)
         self._beginning = self.playhead.stream
         self._update: tuple[int, State] | None = None  # the one under way: its number, and the state before it
-        if any(phase.global_batch_size for phase in self._config.phases):
+        config, topology = self.playhead.setup.config, self.playhead.setup.topology
+        self.batch_size = topology.batch_size
+        self._rows_per_batch = topology.batch_size * topology.world_size
+        self._epochs = config.epochs
+        if any(phase.global_batch_size for phase in config.phases):
             raise ConfigError("this trainer's accumulation is fixed, so no phase may change `global_batch_size`")
         self.begin()
 
-    @property
-    def _config(self) -> Config:
-        return self.playhead.setup.config
-
-    @property
-    def _rows_per_batch(self) -> int:
-        return self.dataset.global_batch_size // self.dataset.batches_per_step
-
     def is_trained_on_once(self, asks_for_epochs: bool) -> bool:
         """Whether the dataset's own settings say how long the run is."""
-        epochs = self._config.epochs
-        return epochs is None or (epochs > 1 and not asks_for_epochs)
+        return self._epochs is None or (self._epochs > 1 and not asks_for_epochs)
 
     def begin(self) -> None:
         """From where the dataset stood when the trainer got it."""

@@ -67,14 +67,13 @@ class Trainer(transformers.Trainer):
 
     def _set_batch_shape(self, run: TrainingRun) -> None:
         arguments = self.args
-        batch_size = run.playhead.setup.config.batch_size
         if self.is_deepspeed_enabled and arguments.gradient_accumulation_steps != run.accumulation:
             raise ConfigError(
                 "DeepSpeed has already taken its accumulation from the arguments: set "
-                f"gradient_accumulation_steps={run.accumulation} and per_device_train_batch_size={batch_size}"
+                f"gradient_accumulation_steps={run.accumulation} and per_device_train_batch_size={run.batch_size}"
             )
         arguments.gradient_accumulation_steps = run.accumulation
-        arguments.per_device_train_batch_size = batch_size
+        arguments.per_device_train_batch_size = run.batch_size
 
     @property
     def _running(self) -> TrainingRun:

@@ -13,10 +13,10 @@ from streampack.objectives.base import inputs_and_labels
 
 
 def delivered_batches(delivery: Delivery) -> Iterator[Batch]:
-    setup = delivery.stream.setup
-    recipe = delivery.stream.recipe_at(delivery.plan.step)
-    names = [*(source.name for source in setup.sources), None]
-    steps = delivery.steps[:: setup.config.batch_size].tolist()
+    stream = delivery.stream
+    recipe = stream.recipe_at(delivery.plan.step)
+    names = [*stream.timeline.source_names, None]
+    steps = delivery.steps[:: stream.topology.batch_size].tolist()
     return build_batches(recipe, delivery.rows, steps, names, delivery.sources, delivery)
 
 

@@ -19,16 +19,15 @@ _BYTES_PER_ID = 4
 
 def hold(stream: Stream) -> list[Batch] | None:
     """The first steps, as many as the documents fill, if the source asks for them to be held."""
-    setup, config = stream.setup, stream.setup.config
-    inputs = [source.units.inputs[0] for source in setup.sources]
+    inputs = [source.units.inputs[0] for source in stream.setup.sources]
     if not any(input_.device for input_ in inputs):
         return None
-    if len(inputs) > 1 or config.phases:
+    if len(inputs) > 1 or stream.timeline.phases:
         raise ConfigError("synthetic://: `device` repeats a few steps, so it cannot be mixed or have phases")
     (input_,) = inputs
-    size = stream.timeline.shape(0).global_batch_size
-    num_steps = ceil(input_.text_bytes / _BYTES_PER_ID / (size * config.seq_len))
-    num_batches = num_steps * size // setup.topology.world_size // config.batch_size
+    shape = stream.timeline.shape(0)
+    num_steps = ceil(input_.text_bytes / _BYTES_PER_ID / (shape.global_batch_size * shape.seq_len))
+    num_batches = num_steps * stream.rows_per_rank(0) // stream.topology.batch_size
     with threads.running(stream, 0) as produced:
         batches = chain.from_iterable(map(delivered_batches, deliveries(stream, produced)))
         return [batch.to(str(input_.device)) for batch in islice(batches, num_batches)]
@@ -36,11 +35,10 @@ def hold(stream: Stream) -> list[Batch] | None:
 
 def repeated(held: list[Batch], stream: Stream) -> Iterator[Batch]:
     """The schedule runs as ever, so states stay true, but no lane is read."""
-    topology = stream.setup.topology
-    size = topology.batch_size
+    size = stream.topology.batch_size
     for plan in stream.schedule.plans():
         steps, slots = plan.own_slots()
-        per_rank = plan.shape.global_batch_size // topology.world_size
+        per_rank = stream.rows_per_rank(plan.step)
         for first in range(0, len(steps), size):
             own = slice(first, first + size)
             step = int(steps[first])

@@ -15,7 +15,8 @@ from streampack.delivery import threads
 from streampack.delivery.progress import Progress
 from streampack.errors import ConfigError, StateError
 from streampack.runtime.playhead import Playhead
-from streampack.schedule.steps import Schedule, Turn
+from streampack.schedule.steps import Turn
+from streampack.schedule.stream import Stream
 
 
 def in_worker(playhead: Playhead, worker: int, num_workers: int) -> Iterator[Batch]:
@@ -25,7 +26,7 @@ def in_worker(playhead: Playhead, worker: int, num_workers: int) -> Iterator[Bat
         raise ConfigError("batches that are held on a device need no DataLoader workers: set num_workers=0")
     stream = playhead.catch_up()
     playhead.mailbox.have_workers_run = True
-    turn = stream.start.turn or Turn(worker, _useful_workers(stream.schedule, num_workers))
+    turn = stream.start.turn or Turn(worker, _useful_workers(stream, num_workers))
     playhead.progress = Progress(stream)
     playhead.turn = turn
     if stream.start.turn:  # a state that StatefulDataLoader gave this worker serves one iteration
@@ -45,15 +46,14 @@ def _own_batches(playhead: Playhead, turn: Turn, mailbox_number: int) -> Iterato
             yield batch
 
 
-def _useful_workers(schedule: Schedule, num_workers: int) -> int:
+def _useful_workers(stream: Stream, num_workers: int) -> int:
     """The most workers that can take batches in turn without two of them running one lane."""
-    return next(count for count in range(num_workers, 0, -1) if not _share_a_lane(schedule, count))
+    return next(count for count in range(num_workers, 0, -1) if not _share_a_lane(stream, count))
 
 
-def _share_a_lane(schedule: Schedule, num_workers: int) -> bool:
-    cells, topology = schedule.cells, schedule.topology
-    size = schedule.timeline.shape(schedule.first_step).global_batch_size
-    per_step = size // topology.world_size // topology.batch_size
+def _share_a_lane(stream: Stream, num_workers: int) -> bool:
+    cells, topology = stream.schedule.cells, stream.topology
+    per_step = stream.rows_per_rank(stream.start.step) // topology.batch_size
     shares = [cells.of_share(topology.rank * per_step + own, per_step * topology.world_size) for own in range(per_step)]
     period = int(np.lcm.reduce(cells.depths))  # the steps after which the same lanes come again
     owners: dict[int, int] = {}

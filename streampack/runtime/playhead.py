@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -61,7 +62,7 @@ class Playhead:
         self.try_own_code()
         self.start_at(stream)
         self.held = held.hold(stream)
-        self._has_warned = False
+        self._may_warn_of_repeats = config.shuffle and config.split == "train"
         self.setup.tokenizer.prepare_for(min(num_threads, len(stream.schedule.own_cells)))
 
     def start_at(self, stream: Stream) -> None:
@@ -134,10 +135,7 @@ class Playhead:
         self._warn_if_repeated()
         self.mailbox.have_workers_run = False
         self.progress = Progress(self.stream)
-        return self._following(producing or self._in_threads)
-
-    def _in_threads(self, stream: Stream) -> AbstractContextManager[Iterator[list[LaneRows]]]:
-        return threads.running(stream, self.setup.topology.threads)
+        return self._following(producing or partial(threads.running, num_threads=self.setup.topology.threads))
 
     def _following(self, producing: Producing) -> Iterator[Batch]:
         """A load, a seek or a new epoch takes effect at the next batch."""
@@ -173,9 +171,8 @@ class Playhead:
                 yield batch
 
     def _warn_if_repeated(self) -> None:
-        config = self.setup.config
-        if self._has_finished and config.shuffle and config.split == "train" and not self._has_warned:
-            self._has_warned = True
+        if self._has_finished and self._may_warn_of_repeats:
+            self._may_warn_of_repeats = False
             message = "this pass repeats the last one, in the same order; call set_epoch() before each pass"
             warnings.warn(message, stacklevel=4)
 

@@ -1,6 +1,5 @@
 """Weights that follow from the sources' sizes, and how often the run will go through each source."""
 
-from streampack.config import Config
 from streampack.errors import ConfigError
 from streampack.lanes.sample import CAREFUL_BYTES, QUICK_BYTES, Size, size_of
 from streampack.lanes.source import Source
@@ -28,20 +27,18 @@ class Sizes:
 
 
 def first_weights(
-    config: Config, sources: list[Source], budget: int | None, sizes: Sizes, reader: Reader
+    sources: list[Source], temperature: float | None, budget: int | None, sizes: Sizes, reader: Reader
 ) -> dict[str, float]:
     """Before any phase. With no `budget` of tokens, all the sources have `epochs`, and these are their tokens."""
     weights = {source.name: source.config.weight for source in sources}
-    if config.epochs:
-        return weights
     counted = [source for source in sources if source.config.epochs]
     others = [source for source in sources if not source.config.epochs]
-    if config.temperature:
+    if temperature:
         found = sizes.of(others, QUICK_BYTES, reader)
         largest = max((size.tokens for size in found), default=1)
         for source, size in zip(others, found, strict=True):
             # Rounded, since a power's last digits differ between machines.
-            weights[source.name] *= float(f"{(size.tokens / largest) ** (1 / config.temperature):.6g}")
+            weights[source.name] *= float(f"{(size.tokens / largest) ** (1 / temperature):.6g}")
     for source, size in zip(counted, sizes.of(counted, CAREFUL_BYTES, reader), strict=True):
         weights[source.name] = size.tokens * (source.config.epochs or 0)
     if not counted or not others or budget is None:

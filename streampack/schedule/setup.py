@@ -4,7 +4,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from streampack.config import Config
+from streampack.config import Config, SourceConfig
 from streampack.config.schema import MAX_GLOBAL_BATCH_SIZE
 from streampack.core import fingerprints, keyed, naming
 from streampack.corpus.filters import is_named
@@ -35,7 +35,8 @@ class Setup:
         self.config = config
         self.topology = Topology(rank, world_size, config.batch_size, threads)
         self._first_shape = StepShape(0, config.global_batch_size or config.batch_size * world_size, config.seq_len)
-        self.weights = {name: source.weight for name, source in config.sources().items()}
+        sources = config.sources()
+        self.weights = {name: source.weight for name, source in sources.items()}
         first = self._first_timeline()
         self.check_batch_sizes(first, 0)
         self._counts: dict[str, list[count.LaneCount]] = {}
@@ -43,17 +44,23 @@ class Setup:
         self.tokenizer = tokenizer_of(config)
         self._recipes = Recipes(config, self.tokenizer)
         self.recipe = self._recipes.fit(None, config.packing, config.seq_len)  # the stream's own, before any phase
-        self.sources = self._open_sources()
+        self.sources = self._open_sources(sources)
+        for start, _ in first.phases:  # so that a stage that cannot work is refused now, not weeks on
+            for source in self.sources:
+                self.stages(source, first)(start)
         self.sizes = budget.Sizes()
-        self._plan_budget(first)
+        self._num_tokens = config.num_tokens
+        self.planned_tokens: dict[str, float] = {}  # that an endless stream will take of each source
+        if not config.epochs:
+            self._plan_budget(first)
 
     def _first_timeline(self) -> Timeline:
         return Timeline(self.config, self.weights, [self._first_shape], 0, [])
 
-    def _open_sources(self) -> list[Source]:
-        config, sources = self.config, self.config.sources()
+    def _open_sources(self, sources: dict[str, SourceConfig]) -> list[Source]:
+        config = self.config
         if len(sources) > 1 and naming.is_for_evaluation(config.split):
-            refuse_overlap(config.training_sources(), sources)
+            refuse_overlap({name: replace(source, split=naming.TRAIN) for name, source in sources.items()}, sources)
         checksum_bytes = MOST_CHECKSUM_BYTES / len(sources)
         opened = []
         with self.reader() as reader:
@@ -64,19 +71,17 @@ class Setup:
         return opened
 
     def _plan_budget(self, timeline: Timeline) -> None:
-        config = self.config
-        for start, _ in timeline.phases:  # so that a stage that cannot work is refused now, not weeks on
-            for source in self.sources:
-                self.stages(source, timeline)(start)
-        has_end = config.steps or config.num_tokens
+        """Settle an endless stream's weights and its end, which may both follow from the sources' sizes."""
+        has_end = self.config.steps or self._num_tokens
         num_tokens = timeline.tokens_before(self.end_step(timeline)) if has_end else None
         with self.reader() as reader:
-            self.weights = budget.first_weights(config, self.sources, num_tokens, self.sizes, reader)
-            if config.epochs:
-                return
+            self.weights = budget.first_weights(self.sources, self.config.temperature, num_tokens, self.sizes, reader)
             if not has_end:
-                config.num_tokens = max(1, int(sum(self.weights.values())))
-            budget.refuse_excess(self.sources, self.planned_tokens(), self.sizes, reader)
+                self._num_tokens = max(1, int(sum(self.weights.values())))
+            weighted = self._first_timeline()
+            planned = weighted.planned_tokens(self.end_step(weighted))
+            self.planned_tokens = dict(zip(self.weights, planned.tolist(), strict=True))
+            budget.refuse_excess(self.sources, self.planned_tokens, self.sizes, reader)
 
     @property
     def isolates_segments(self) -> bool:
@@ -86,11 +91,7 @@ class Setup:
 
     def end_step(self, timeline: Timeline) -> int:
         """Of an endless stream."""
-        return self.config.steps or timeline.step_after(self.config.num_tokens or 0)
-
-    def planned_tokens(self) -> dict[str, float]:
-        timeline = self._first_timeline()
-        return dict(zip(self.weights, timeline.planned_tokens(self.end_step(timeline)).tolist(), strict=True))
+        return self.config.steps or timeline.step_after(self._num_tokens or 0)
 
     def reader(self) -> Reader:
         config = self.config

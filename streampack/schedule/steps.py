@@ -103,7 +103,6 @@ class Schedule:
 
     def __post_init__(self) -> None:
         self.own_cells = self.cells.of_share(self.topology.rank, self.topology.world_size)
-        self._slots: dict[int, np.ndarray] = {}  # around this rank's, by global batch size
 
     def num_batches(self, from_beginning: bool = False) -> int:
         """On this rank."""
@@ -138,9 +137,7 @@ class Schedule:
         rank, world_size = self.topology.rank, self.topology.world_size
         shape = self.timeline.shape(step)
         size = shape.global_batch_size
-        if size not in self._slots:
-            self._slots[size] = self.cells.slots_around(rank, world_size, size)
-        slots = self._slots[size]
+        slots = self.cells.slots_around(rank, world_size, size)
         if window := window_at(self.timeline, step):
             steps = np.arange(step, window.stop)
         else:

@@ -3,6 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
+from streampack.config import Config
 from streampack.core import keyed
 from streampack.errors import ConfigError, StateError
 from streampack.lanes.cursor import Change, Cursor, SliceStart
@@ -22,11 +23,13 @@ class Stream:
     def __init__(self, setup: Setup, start: State) -> None:
         config, topology = setup.config, setup.topology
         self.setup = setup
+        self.topology = topology
         self.start = start
+        self._seed = config.seed
         self.lanes = setup.lanes(start)
         self.timeline = setup.timeline(start)
         self._stages = setup.stages(None, self.timeline)
-        self.finite = self._plan_pass() if config.epochs else None
+        self.finite = self._plan_pass(config) if config.epochs else None
         self.first_changes: dict[int, tuple[Change, ...]] = {}  # by cell
         if self.finite:  # its count has a start for every tick, so it needs no cursors
             cells, end_step = self.finite.cells, self.finite.end_step
@@ -45,7 +48,7 @@ class Stream:
             cells=cells,
             strides_at=self._strides_at,
             topology=topology,
-            mix_key=keyed.key(config.seed, start.epoch, "mix"),
+            mix_key=self.key("mix"),
             first_step=start.step,
             rows_done=start.rows,
             first_ticks=first_ticks,
@@ -53,6 +56,13 @@ class Stream:
             end_step=end_step,
             finite=self.finite,
         )
+
+    def key(self, purpose: str) -> int:
+        """Return the key of the stream's random draws for one purpose."""
+        return keyed.key(self._seed, self.start.epoch, purpose)
+
+    def rows_per_rank(self, step: int) -> int:
+        return self.timeline.shape(step).global_batch_size // self.topology.world_size
 
     def recipe_at(self, step: int) -> Recipe:
         """The stream's own, which builds the batches."""
@@ -72,9 +82,9 @@ class Stream:
             return [self.timeline.tokens_before(state.step)]
         return [state.tokens.get(name, 0) for name in self.timeline.source_names]
 
-    def _plan_pass(self) -> Pass:
+    def _plan_pass(self, config: Config) -> Pass:
         strides = {shape: self._strides_at(shape.step) for shape in self.timeline.shapes}
-        setup, start, config = self.setup, self.start, self.setup.config
+        setup, start = self.setup, self.start
         counts = [setup.counted(lanes) for lanes in self.lanes]
         whole_lanes = []
         for source, lanes in enumerate(self.lanes):
@@ -97,7 +107,7 @@ class Stream:
         return planned
 
     def _own_cursors(self, cells: Cells) -> dict[int, Cursor]:
-        rank, world_size = self.setup.topology.rank, self.setup.topology.world_size
+        rank, world_size = self.topology.rank, self.topology.world_size
         saved = [self.start.sources[lanes.source.name].cursors for lanes in self.lanes]
         by_lane = [{cursor.lane: cursor for cursor in cursors or []} for cursors in saved]
         stage = self.timeline.stage(cursor_step(self.timeline, self.start.step) - 1)
@@ -114,7 +124,7 @@ class Stream:
 
     def sharing(self) -> float:
         """How many ranks read and tokenize a row, on average."""
-        world_size = self.setup.topology.world_size
+        world_size = self.topology.world_size
         factors = np.array([sharing(columns, world_size) for columns in self.schedule.cells.columns])
         if self.finite:
             return float(factors.mean())
@@ -130,7 +140,7 @@ class Stream:
             self.start,
             step=step,
             rows=rows,
-            world_size=setup.topology.world_size if rows else 0,
+            world_size=self.topology.world_size if rows else 0,
             weights=timeline.weights_fingerprint(step) if rows else "",
             shapes=timeline.shapes_until(step),
             settings=setup.fingerprint(timeline, step, rows),
