@@ -1,4 +1,4 @@
-"""Base classes for a format or an objective of your own. docs/extending.md has an example of each.
+"""Subclass these to make a format or an objective of your own. docs/extending.md has an example of each.
 
 What you write must give the same result for the same input, and be picklable for spawned workers.
 Ranks, workers and exact resume then come for free; `streampack.testing.check_promises` shows that they do.
@@ -16,54 +16,54 @@ from streampack.errors import ConfigError
 
 
 class CustomFormat(ABC):
-    """Pass an instance as `format`."""
+    """Subclass this to read a kind of file of your own, and pass an instance as `format`."""
 
     name: str
-    """Kept in states, with the instance's attributes. Change it when the same file would give other records."""
+    """States keep this name and the instance's attributes. Change it when a file would give other records."""
     extensions: Sequence[str] = ()
-    """The files of a folder that it reads, without the dot; all of them if there are none."""
+    """The format reads a folder's files with these extensions (without the dot), or all if none are given."""
 
     @abstractmethod
     def read(self, file: IO[bytes]) -> Iterable[Mapping[str, Any]]:
-        """A file's records in order. It comes decompressed. Raise ValueError if it is damaged."""
+        """Yield the records of an already decompressed file in order. Raise ValueError if it is damaged."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """One batch's rows, as arrays of [rows, tokens]."""
+    """An objective gets one batch's rows as these arrays of [rows, tokens]."""
 
     ids: np.ndarray
     is_padding: np.ndarray
     is_target: np.ndarray
-    """False at padding, at each segment's first token, and where `tokenize` said so."""
+    """This is False at padding, at each segment's first token, and where `tokenize` said so."""
     segment_ids: np.ndarray
-    """Which of the row's documents each token is in, from 0."""
+    """These say which of the row's documents each token is in, counted from 0."""
     position_ids: np.ndarray
-    """From 0 in each segment."""
+    """The positions count from 0 in each segment."""
     keys: np.ndarray
-    """64 random bits for each row, fixed by the seed, its step and its slot."""
+    """Each row has 64 random bits, which the seed, its step and its slot fix."""
 
     def random(self, purpose: str = "") -> np.ndarray:
-        """A draw from [0, 1) for each token: the same on any topology, and others for another purpose."""
+        """Draw a number from [0, 1) for each token. The draws are the same on any topology, and differ by purpose."""
         positions = self.keys[:, None] + np.arange(self.ids.shape[1], dtype=np.uint64)
         return keyed.uniform(keyed.key(purpose), positions)
 
 
 class CustomObjective:
-    """Pass an instance as `objective`. Override either method, or both; the rest is as for `causal`."""
+    """Subclass this and pass an instance as `objective`. A method that you leave alone works as for `causal`."""
 
     name: str
-    """Kept in states, with the instance's attributes. Change it when a record would give other tokens."""
+    """States keep this name and the instance's attributes. Change it when a record would give other tokens."""
 
     def tokenize(self, record: Mapping[str, Any], tokenizer: Any) -> tuple[Sequence[int], Sequence[bool]] | None:
-        """A record's ids, without BOS and EOS, and whether each is a target. None drops the record.
+        """Return a record's ids, without BOS and EOS, and whether each is a target. Return None to drop the record.
 
         `tokenizer.ids(text)` gives a text's ids.
         """
         raise NotImplementedError
 
     def batch(self, rows: Rows) -> Mapping[str, Any]:
-        """What the model takes, with `input_ids` and `labels` among it. Arrays become tensors."""
+        """Return what the model takes, with `input_ids` and `labels` among it. Arrays become tensors."""
         raise NotImplementedError
 
 

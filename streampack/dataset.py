@@ -1,4 +1,4 @@
-"""PackedDataset: the public face of a stream."""
+"""PackedDataset is the public face of a stream."""
 
 import os
 import sys
@@ -30,7 +30,7 @@ from streampack.tokenize import Tokenizer
 
 
 class PackedDataset(IterableDataset[Batch]):
-    """Whole batches from a corpus: shuffled, tokenized, packed, and already divided among ranks.
+    """This dataset gives whole batches from a corpus: shuffled, tokenized, packed, and divided among ranks.
 
         dataset = PackedDataset("data/corpus", tokenizer="openai-community/gpt2", seq_len=2048, batch_size=8)
         for batch in dataset:
@@ -43,7 +43,7 @@ class PackedDataset(IterableDataset[Batch]):
     """
 
     def __init__(self, source: Source, **settings: Unpack[Settings]) -> None:
-        """Open the sources and plan the stream. Raises ConfigError if a setting is unknown or impossible."""
+        """Open the sources and plan the stream. Raise ConfigError if a setting is unknown or impossible."""
         self._playhead = Playhead(make_config({"source": source, **settings}))
         advice.log_summary(self._playhead.stream)
 
@@ -51,7 +51,7 @@ class PackedDataset(IterableDataset[Batch]):
     def from_config(
         cls, path: str | os.PathLike[str], source: Source | None = None, **overrides: Unpack[Settings]
     ) -> Self:
-        """From a YAML file of settings, which the keywords override. `split` chooses among its `splits`."""
+        """Make a dataset from a YAML file, whose settings the keywords override. `split` picks one of its `splits`."""
         file = ConfigFile(path)
         given = dict(overrides) if source is None else {**overrides, "source": source}
         settings = file.settings(given)
@@ -63,44 +63,44 @@ class PackedDataset(IterableDataset[Batch]):
 
     @classmethod
     def from_records(cls, records: Any, **settings: Unpack[Settings]) -> Self:
-        """From texts, lists of ids or dicts: in a sequence, a `datasets.Dataset`, or a pandas or pyarrow table."""
+        """Make a dataset from texts, lists of ids or dicts, in a sequence or a datasets, pandas or pyarrow table."""
         return cls(cast(Source, InMemory(records, settings.get("text_field", "text"))), **settings)
 
     @property
     def tokenizer(self) -> Tokenizer:
-        """The tokenizer as streampack runs it: it has `decode(ids)`, `ids(text)` and `size`."""
+        """This is the tokenizer as streampack runs it, with `decode(ids)`, `ids(text)` and `size`."""
         return self._playhead.setup.tokenizer
 
     @property
     def global_batch_size(self) -> int:
-        """The rows of the next step, over all ranks."""
+        """The next step has this many rows, over all ranks."""
         playhead = self._playhead
         return playhead.stream.timeline.shape(playhead.progress.state().step).global_batch_size
 
     @property
     def batches_per_step(self) -> int:
-        """On this rank: the gradient accumulation that makes an optimizer step of a global batch."""
+        """Each rank gets this many batches in a step, so it is the gradient accumulation to use."""
         topology = self._playhead.setup.topology
         return self.global_batch_size // topology.world_size // topology.batch_size
 
     @property
     def epoch(self) -> int:
-        """As `set_epoch` or a loaded state left it."""
+        """The dataset is in this epoch, as `set_epoch` or a loaded state left it."""
         return self._playhead.stream.start.epoch
 
     def __len__(self) -> int:
-        """The batches that `iter` will give on this rank."""
+        """Count the batches that an iteration will give on this rank."""
         return self._playhead.stream.schedule.num_batches()
 
     def __iter__(self) -> Iterator[Batch]:
-        """Batches from the loaded state, or else from the start. Background threads read ahead."""
+        """Give the batches from the loaded state on, or else from the start. Background threads read ahead."""
         misuse.refuse_wrong_wrappers(self, sys._getframe(1))
         if worker := get_worker_info():
             return plain_dataloader.in_worker(self._playhead, worker.id, worker.num_workers)
         return self._playhead.iterate()
 
     def loader(self, num_workers: int = 0, **options: Unpack[LoaderOptions]) -> Loader:
-        """The same batches from worker processes, for a slow `transform`. The dataset's state stays exact."""
+        """Return a loader of the same batches, whose workers help with a slow `transform`. The state stays exact."""
         return Loader(self, self._playhead, num_workers, options)
 
     def set_epoch(self, epoch: int) -> None:
@@ -116,29 +116,29 @@ class PackedDataset(IterableDataset[Batch]):
         return sought(self._playhead.stream, self._playhead.progress.state(), int(step))
 
     def state_dict(self, batch: Batch | None = None) -> StateDict:
-        """This rank's state after the last batch that it gave, or after `batch` in a loop that reads ahead."""
+        """Return this rank's state after the last batch that it gave, or after `batch` in a loop that reads ahead."""
         return state.encode(self._playhead.state(batch))
 
     def gather_state_dict(self, batch: Batch | None = None) -> StateDict:
-        """All ranks' states as one, which resumes on any topology. Every rank must call it."""
+        """Return all ranks' states as one, which resumes on any topology. Every rank must call this."""
         return self._playhead.gather(self._playhead.state(batch))
 
     def load_state_dict(self, states: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> None:
-        """Start from one state, or from a list of the ranks' own. Raises StateError if it is another stream's."""
+        """Start from one state, or from a list of the ranks' own. Raise StateError if it is another stream's."""
         self._playhead.load(states)
 
     def at(self, step: int) -> list[Batch]:
-        """This rank's batches of any step, without moving the position. Quick in a counted pass."""
+        """Return this rank's batches of any step, without moving the position. This is quick in a pass by `epochs`."""
         return [batch for delivery in first_step(self._sought(step)) for batch in delivered_batches(delivery)]
 
     def trace(self, batch: Batch) -> list[Segment]:
-        """The file, record and text of each segment of a batch."""
+        """Find the file, the record and the text of each segment of a batch."""
         delivery, details = delivery_of(batch), details_of(batch)
         slots = delivery.slots[details.own]
         return trace(Stream(self._playhead.setup, delivery.state_at(batch.step)), slots.tolist())
 
     def by_source(self) -> dict[str, Self]:
-        """For a validation mix: a pass over each source alone, so that each has its own loss."""
+        """Make a dataset for each source of a validation mix, so that each can have its own loss."""
         setup = self._playhead.setup
         config, topology = setup.config, setup.topology
         if not isinstance(config.source, Mapping) or len(setup.sources) == 1:
@@ -151,7 +151,7 @@ class PackedDataset(IterableDataset[Batch]):
         return {name: type(self)({name: entry}, **settings) for name, entry in entries.items()}
 
     def stats(self) -> Stats:
-        """Counts for this rank since `iter`, in all and for each source."""
+        """Return this rank's counts since the iteration began, in all and for each source."""
         return self._playhead.progress.stats()
 
 
@@ -160,5 +160,5 @@ PackedDataset.__init__.__signature__ = keywords.signature()  # type: ignore[attr
 
 
 def playhead_of(dataset: PackedDataset) -> Playhead:
-    """For streampack's own edges, which need more than a user does."""
+    """Return a dataset's playhead, for the commands and integrations, which need more than a user does."""
     return dataset._playhead

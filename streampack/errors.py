@@ -1,4 +1,4 @@
-"""The errors streampack raises. Each takes one message, so that it survives a DataLoader worker."""
+"""These are the errors that streampack raises. Each takes one message, so that it survives a DataLoader worker."""
 
 from importlib import import_module
 from typing import Any
@@ -7,7 +7,7 @@ _LONGEST_MESSAGE = 1200  # characters: most of a terminal's screen
 
 
 def shortened(message: str) -> str:
-    """The cause comes first and the remedy last, so what gives way is the middle, where input is quoted."""
+    """Cut the middle out of a long message, which keeps the cause at its start and the remedy at its end."""
     if len(message) <= _LONGEST_MESSAGE:
         return message
     half = _LONGEST_MESSAGE // 2
@@ -15,7 +15,7 @@ def shortened(message: str) -> str:
 
 
 class StreampackError(Exception):
-    """The base of every error that streampack raises."""
+    """Every error that streampack raises derives from this one."""
 
     unreadable = ""  # the name of a file that could not be read, which a phase may exclude
 

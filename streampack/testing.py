@@ -1,4 +1,4 @@
-"""The check that every format, packing and objective of streampack goes through. Put yours through it too."""
+"""Every format, packing and objective of streampack goes through this check. Put yours through it too."""
 
 import json
 import logging
@@ -44,7 +44,7 @@ def check_promises(source: Any, **settings: Unpack[Settings]) -> list[Row]:
     """Raise AssertionError unless there is one stream on any topology, with exact resume on the same and another.
 
     `source` is as for PackedDataset, or a function from settings to a dataset. The check restores at every
-    batch, so give it a small corpus or few `steps`. It chooses `batch_size` itself. Gives the stream's rows.
+    batch, so give it a small corpus or few `steps`. It chooses `batch_size` itself, and returns the stream's rows.
     """
     size = settings.get("global_batch_size") or 4
     make = source if callable(source) else lambda **own: PackedDataset(source, **own)

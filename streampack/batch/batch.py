@@ -1,4 +1,4 @@
-"""The dict that a user holds, with its attributes."""
+"""A batch is the dict that a user holds, and its attributes describe its rows."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -15,7 +15,7 @@ from streampack.objectives import Objective, base
 
 
 class Batch(dict[str, Any]):
-    """A dict to pass as `model(**batch)`. Its keys depend on the objective; docs/packing.md lists them."""
+    """A batch is a dict to pass as `model(**batch)`. Its keys depend on the objective; docs/packing.md lists them."""
 
     _details: Details | None = None
 

@@ -1,4 +1,4 @@
-"""Attention masks that keep segments apart, in the dense form and in FlexAttention's.
+"""These attention masks keep segments apart, in the dense form and in FlexAttention's.
 
 Both take `segments`, which is [rows, keys] and numbers each token's segment, and `columns`, which says in rising
 order where the queries lie among the keys. For a whole batch that is everywhere; a share has fewer queries.
@@ -16,7 +16,7 @@ _BLOCK_TOKENS = 128  # FlexAttention's default, for which its kernels are tuned
 
 
 def additive_mask(segments: Tensor, columns: Tensor, is_causal: bool, dtype: torch.dtype, reach: int | None) -> Tensor:
-    """Build [rows, 1, query, key], with 0 where a query may attend and the lowest value elsewhere."""
+    """Build a [rows, 1, query, key] mask, with 0 where a query may attend and the lowest value elsewhere."""
     queries = columns[:, None]
     keys = torch.arange(segments.shape[1], device=segments.device)
     may_attend = segments[:, None, columns, None] == segments[:, None, None, :]

@@ -1,4 +1,4 @@
-"""The `streampack` command. Its commands are imported only when run, so that --help is quick."""
+"""This package is the `streampack` command. A subcommand is imported only when run, so that --help is quick."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""The commands' flags. A flag that is left out leaves the setting's own default."""
+"""This module defines the commands' flags. A flag that is left out leaves the setting's own default."""
 
 import argparse
 import json
@@ -23,7 +23,7 @@ def _positive(text: str) -> int:
 
 
 def _value(text: str) -> Any:
-    """JSON if it is that, else the text itself."""
+    """Parse a flag's value as JSON, or keep it as text if it is not JSON."""
     try:
         return json.loads(text)
     except ValueError:

@@ -1,4 +1,4 @@
-"""`streampack bench`: time a config, stage by stage."""
+"""`streampack bench` times a config, stage by stage."""
 
 from argparse import Namespace
 from time import perf_counter

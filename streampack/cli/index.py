@@ -1,4 +1,4 @@
-"""`streampack index`: pin raw files where they lie."""
+"""`streampack index` pins raw files where they lie."""
 
 import os
 from argparse import Namespace

@@ -1,4 +1,4 @@
-"""Self-contained HTML pages, in which a corpus's text stays text."""
+"""Write self-contained HTML pages, in which a corpus's text stays text."""
 
 from pathlib import Path
 from typing import Any

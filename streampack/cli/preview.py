@@ -1,4 +1,4 @@
-"""`streampack preview`: a step's rows, decoded."""
+"""`streampack preview` shows a step's rows as text."""
 
 import os
 import sys
@@ -82,7 +82,7 @@ def _rows(delivery: Delivery) -> Iterator[Row]:
 
 
 def _spans(ids: np.ndarray, kinds: np.ndarray, is_start: np.ndarray, tokenizer: Tokenizer) -> Iterator[tuple[str, str]]:
-    """Each run of tokens of one kind in one segment."""
+    """Yield the kind and the text of each run of tokens that are of one kind and in one segment."""
     names = {token: name.encode() for name, token in tokenizer.controls.items()}
     breaks = np.flatnonzero(is_start[1:] | (kinds[1:] != kinds[:-1])) + 1
     for start, stop in pairwise([0, *breaks.tolist(), len(ids)]):

@@ -1,4 +1,4 @@
-"""From a YAML config or a source, and flags, to a stream."""
+"""Make a stream from a command's flags and its YAML config or source."""
 
 import json
 from argparse import Namespace
@@ -28,7 +28,7 @@ def read_settings(arguments: Namespace) -> dict[str, Any]:
 
 
 def whole_setup(settings: dict[str, Any], from_state: bool = False) -> tuple[Setup, int]:
-    """One process in place of all ranks, and how many ranks that is."""
+    """Set up one process to stand in for all ranks, and return the setup with the number of those ranks."""
     config = make_config(settings)
     world_size = config.world_size or 1
     if not from_state:

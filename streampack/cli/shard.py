@@ -1,4 +1,4 @@
-"""`streampack shard`: raw text to shards."""
+"""`streampack shard` turns raw text into shards."""
 
 from argparse import Namespace
 from time import perf_counter

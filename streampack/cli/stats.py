@@ -1,4 +1,4 @@
-"""`streampack stats`: how large a corpus is, and what a run will make of it."""
+"""`streampack stats` tells how large a corpus is, and what a run will make of it."""
 
 from argparse import Namespace
 from math import ceil

@@ -1,4 +1,4 @@
-"""Printing: text from a corpus must not be able to drive the terminal."""
+"""Print reports in such a way that text from a corpus cannot drive the terminal."""
 
 import json
 import re

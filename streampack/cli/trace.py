@@ -1,4 +1,4 @@
-"""`streampack trace`: where each segment of a step came from."""
+"""`streampack trace` tells where each segment of a step came from."""
 
 import json
 from argparse import Namespace

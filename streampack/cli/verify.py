@@ -1,4 +1,4 @@
-"""`streampack verify`: check every hash and count of a sharded corpus."""
+"""`streampack verify` checks every hash and count of a sharded corpus."""
 
 from argparse import Namespace
 from functools import partial

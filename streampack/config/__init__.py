@@ -1,4 +1,4 @@
-"""The settings: one typed schema, for keywords and for YAML."""
+"""One typed schema holds the settings, whether they come as keywords or as YAML."""
 
 from streampack.config.schema import Config, Phase, Reading, SourceConfig, make_config
 

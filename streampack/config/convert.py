@@ -13,7 +13,7 @@ from streampack.errors import ConfigError
 
 
 def convert[T: msgspec.Struct](settings: Mapping[str, Any], schema: type[T], context: str = "") -> T:
-    """`context` starts each message."""
+    """Build a schema's struct from settings, or raise a ConfigError whose message starts with `context`."""
     known = schema.__struct_fields__
     if unknown := [name for name in settings if name not in known]:
         alike = difflib.get_close_matches(str(unknown[0]), known, 1)
@@ -27,7 +27,7 @@ def convert[T: msgspec.Struct](settings: Mapping[str, Any], schema: type[T], con
 
 
 def convert_mode(setting: str, given: Any, union: Any) -> Any:
-    """A packing or an objective: its name, or a mapping of `kind` and that kind's options."""
+    """Build a packing or an objective from its name, or from a mapping of `kind` and that kind's options."""
     if isinstance(given, get_args(union)):
         return given
     kinds = {kind.__struct_config__.tag: kind for kind in get_args(union)}

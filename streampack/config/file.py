@@ -1,4 +1,4 @@
-"""Settings from a YAML file, which may describe several splits."""
+"""Read settings from a YAML file, which may describe several splits."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and reads numbers as people mean them."""
+    """This YAML loader refuses a repeated key, and reads numbers as people mean them."""
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         # Before `<<` is expanded, whose keys may be overridden. A mapping comes here again when it is merged.
@@ -38,7 +38,7 @@ class _Loader(yaml.SafeLoader):
             seen.add(key)
 
     def construct_integer(self, node: yaml.ScalarNode) -> int | str:
-        """YAML 1.1 would read the postcode 01234 as octal, and 12:30 in base 60."""
+        """Read an integer in base 10, where YAML 1.1 would read 01234 as octal and 12:30 in base 60."""
         if ":" in node.value:
             return str(node.value)
         return int(node.value) if re.fullmatch(r"[-+]?[0-9]+", node.value) else self.construct_yaml_int(node)
@@ -51,7 +51,7 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.012
 
 
 class ConfigFile:
-    """A YAML file of settings, read once."""
+    """A config file is read once, and then gives the settings of any of its splits."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = path
@@ -78,7 +78,7 @@ class ConfigFile:
         return any(isinstance(own, dict) and own.get("holdout") for own in (self._shared, *entries))
 
     def settings(self, overrides: Mapping[str, Any]) -> dict[str, Any]:
-        """The file's settings, then those under `splits` for the chosen split, then the overrides."""
+        """Merge the file's settings, then those under `splits` for the chosen split, and then the overrides."""
         overrides = dict(overrides)
         split = str(overrides.pop("split", self.default_split))
         settings = {**self._shared, "split": split}
@@ -97,7 +97,7 @@ class ConfigFile:
         return settings
 
     def training_settings(self, overrides: Mapping[str, Any]) -> dict[str, Any] | None:
-        """Those of the split that the chosen one must not overlap; None if the chosen one is not held out."""
+        """Return the settings of the training split, or None if the chosen split is not held out from it."""
         split = str(overrides.get("split", self.default_split))
         training = naming.TRAIN if naming.is_for_evaluation(self.default_split) else self.default_split
         if split in (training, naming.TRAIN, naming.ALL):

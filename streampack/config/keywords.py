@@ -1,4 +1,4 @@
-"""The settings as keywords, for editors, type checkers and `help`. Their defaults are the schema's."""
+"""This module describes the settings for editors, type checkers and `help`. Their defaults are the schema's."""
 
 import inspect
 import os
@@ -19,7 +19,7 @@ Token = bool | int | str | None
 
 
 class Settings(TypedDict, total=False):
-    """Every setting but `source`."""
+    """These are the keywords of a PackedDataset, which are all of its settings but `source`."""
 
     tokenizer: Annotated[Any, 'A Hub name or name@revision, a folder, a tokenizer.json, an object, or "bytes".']
     seq_len: Annotated[int, "Tokens in a row."]
@@ -72,7 +72,7 @@ class Settings(TypedDict, total=False):
 
 
 def _defaults() -> dict[str, Any]:
-    """A packing or an objective by its name."""
+    """Return each setting's default, with a packing or an objective given by its name."""
     found: dict[str, Any] = {}
     for field in msgspec.structs.fields(Config):
         if field.required:
@@ -85,7 +85,7 @@ def _defaults() -> dict[str, Any]:
 
 
 def signature() -> inspect.Signature:
-    """Of `PackedDataset.__init__`, for tools that read no types."""
+    """Build the signature of `PackedDataset.__init__`, for tools that read no types."""
     defaults = _defaults()
     positional = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", "source")]
     keywords = [
@@ -96,7 +96,7 @@ def signature() -> inspect.Signature:
 
 
 def described() -> str:
-    """Each setting with its default and its meaning, indented for a class's docstring."""
+    """List each setting with its default and its meaning, indented for a class's docstring."""
     defaults, lines = _defaults(), []
     for name, annotation in get_type_hints(Settings, include_extras=True).items():
         default = "required" if defaults[name] is inspect.Parameter.empty else f"default {defaults[name]!r}"

@@ -1,4 +1,4 @@
-"""The schema. Every default stands here, or with its packing or objective."""
+"""This is the schema of the settings. Every default stands here, or with its packing or objective."""
 
 import codecs
 import difflib
@@ -30,7 +30,7 @@ MAX_GLOBAL_BATCH_SIZE = 1 << 20
 
 
 class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """How records are read. In a mix, each source may have its own."""
+    """These settings say how records are read. In a mix, each source may have its own."""
 
     format: Any = None  # an extension, or a CustomFormat
     text_field: str = "text"
@@ -70,7 +70,7 @@ class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def extension(self) -> str:
-        """What `format` says that every file is, if it says so."""
+        """The `format` setting gives every file this extension, which is empty if it names none."""
         return self.format if isinstance(self.format, str) else ""
 
     def __repr__(self) -> str:
@@ -78,7 +78,7 @@ class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class SourceConfig(Reading, kw_only=True):
-    """One source, with the settings that it takes from its mix filled in."""
+    """These are the settings of one source, including those that it takes from its mix."""
 
     path: Any
     weight: Weight = 1
@@ -89,7 +89,7 @@ class SourceConfig(Reading, kw_only=True):
 
 
 class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
-    """What changes from some step on."""
+    """A phase says which settings change from some step on."""
 
     step: Natural | None = None
     num_tokens: Natural | None = None
@@ -128,7 +128,7 @@ class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
 
 class Config(Reading, kw_only=True):
-    """All of a dataset's settings. keywords.py says what each means."""
+    """A config holds all of a dataset's settings. keywords.py says what each means."""
 
     source: Any
     tokenizer: Any
@@ -223,7 +223,7 @@ class Config(Reading, kw_only=True):
             raise ConfigError("a mix moves rows between sources at each step, so it cannot be `contiguous`")
 
     def sources(self) -> dict[str, SourceConfig]:
-        """By name, each with the reading settings that it does not override."""
+        """Return the sources by name, each with the mix's reading settings where it has none of its own."""
         shared = {name: getattr(self, name) for name in Reading.__struct_fields__}
         given = self.source if isinstance(self.source, Mapping) else {LONE_SOURCE: {"path": self.source}}
         if not given:
@@ -245,7 +245,7 @@ class Config(Reading, kw_only=True):
         return found
 
     def _split_of_source(self, name: str, entry: Mapping[str, Any]) -> dict[str, Any]:
-        """A source's own `split` must not let one mix give the same records to training and to validation."""
+        """Settle a source's own `split`, so that a mix never gives a record to both training and validation."""
         own = str(entry["split"])
         if naming.is_for_evaluation(own):
             if self.split == naming.TRAIN:
@@ -272,7 +272,7 @@ def make_config(settings: Mapping[str, Any]) -> Config:
 
 
 def sources_of(settings: Mapping[str, Any]) -> dict[str, SourceConfig]:
-    """The sources that some settings name, whatever else those lack."""
+    """Return the sources that some settings name, even if those settings are incomplete."""
     kept = {name: value for name, value in settings.items() if name == "source" or name in Reading.__struct_fields__}
     return make_config({**kept, "tokenizer": None, "seq_len": 1, "batch_size": 1, "steps": 1}).sources()
 

@@ -1,1 +1,1 @@
-"""What all stages share: tokens, records, names, keyed draws and retries."""
+"""All stages share these modules for tokens, records, names, keyed draws and retries."""

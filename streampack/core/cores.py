@@ -1,4 +1,4 @@
-"""How many cores this process may use."""
+"""Find out how many cores this process may use."""
 
 import os
 
@@ -6,12 +6,12 @@ _MOST_THREADS = 4
 
 
 def usable_cores() -> int:
-    """Within its affinity, and within its container's quota."""
+    """Count the cores that this process's affinity and its container's quota allow."""
     from joblib import cpu_count
 
     return int(cpu_count())
 
 
 def default_threads() -> int:
-    """This rank's share of the node's cores, up to as many as the GIL leaves work for."""
+    """Choose a thread for each of this rank's cores, up to as many as the GIL leaves work for."""
     return max(1, min(_MOST_THREADS, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))

@@ -34,7 +34,7 @@ def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _response(error: BaseException | None) -> tuple[int | None, Mapping[str, str]]:
-    """The HTTP status and headers behind an error, wherever its client library keeps them."""
+    """Find the HTTP status and headers behind an error, wherever its client library keeps them."""
     # aiohttp gives a reply that it cannot parse, such as a cut one, a status 400 of its own.
     if error is None or "aiohttp.http_exceptions" in (type(error).__module__, type(error.__cause__).__module__):
         return None, {}
@@ -86,7 +86,7 @@ def _header(error: BaseException, name: str) -> str:
 
 
 def rate_limit_seconds(error: BaseException) -> float:
-    """Until a used-up quota is renewed, as the Hub tells it."""
+    """Return the seconds until a used-up quota is renewed, as the Hub's header tells it, or else 0."""
     found = _RATE_LIMIT.search(_header(error, "ratelimit"))
     return float(found[1]) if found else 0
 

@@ -1,4 +1,4 @@
-"""The names under which states and manifests keep their fingerprints.
+"""States and manifests keep their fingerprints under these names.
 
 They read like words for people, and errors show them, but they are a stored format: never change one.
 """

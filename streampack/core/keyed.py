@@ -1,4 +1,4 @@
-"""Random draws as pure functions of (seed, purpose, position).
+"""Every random draw is a pure function of a seed, a purpose and a position.
 
 Everything here is integer hashing, because a library's generators may change between versions and
 a saved state must resume the same stream for ever. Changing a constant changes every stream.
@@ -15,7 +15,7 @@ _FEISTEL_ROUNDS = 6
 
 
 def digest(*values: object) -> str:
-    """A short fingerprint of JSON-like values."""
+    """Return a short fingerprint of JSON-like values."""
     return hashlib.blake2b(msgspec.json.encode(values, order="sorted"), digest_size=8).hexdigest()
 
 
@@ -24,7 +24,7 @@ def key(*values: object) -> int:
 
 
 def hashes(key: int, positions: np.ndarray) -> np.ndarray:
-    """64 random bits for each position (SplitMix64). Distinct positions never collide."""
+    """Draw 64 random bits for each position, by SplitMix64. Distinct positions never collide."""
     bits = positions.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)
     bits = (bits ^ (bits >> 30)) * np.uint64(_MIX1)
     bits = (bits ^ (bits >> 27)) * np.uint64(_MIX2)
@@ -32,12 +32,12 @@ def hashes(key: int, positions: np.ndarray) -> np.ndarray:
 
 
 def uniform(key: int, positions: np.ndarray) -> np.ndarray:
-    """Independent draws from [0, 1)."""
+    """Draw an independent number from [0, 1) for each position."""
     return (hashes(key, positions) >> 11) / 2.0**53
 
 
 def spread(key: int, positions: np.ndarray) -> np.ndarray:
-    """Draws from [0, 1) such that any run of positions covers the interval evenly."""
+    """Draw numbers from [0, 1) in such a way that any run of positions covers the interval evenly."""
     return ((positions.astype(np.uint64) * np.uint64(_GOLDEN) + np.uint64(key)) >> 11) / 2.0**53
 
 
@@ -46,7 +46,7 @@ def permutation(key: int, size: int) -> np.ndarray:
 
 
 def permuted(key: int, size: int, position: int) -> int:
-    """One entry of a permutation of range(size), without making it all: a cycle-walking Feistel network."""
+    """Find one entry of a permutation of range(size) without making it all, by a cycle-walking Feistel network."""
     half_bits = max(1, ((size - 1).bit_length() + 1) // 2)
     rounds = _feistel_rounds(key, half_bits)
     while True:
@@ -60,6 +60,6 @@ def permuted(key: int, size: int, position: int) -> int:
 
 @lru_cache(64)
 def _feistel_rounds(key: int, half_bits: int) -> list[memoryview]:
-    """What each round makes of each half."""
+    """Build a table for each round of the Feistel network, which maps half a position to its scrambled bits."""
     scrambled = hashes(key, np.arange(_FEISTEL_ROUNDS << half_bits)) >> (64 - half_bits)
     return [own.astype(np.uint32).data for own in scrambled.reshape(-1, _FEISTEL_ROUNDS).T]

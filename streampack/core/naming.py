@@ -1,4 +1,4 @@
-"""What a file's name says about it, in a folder and in a tar alike."""
+"""Read what a file's name says about it, in a folder and in a tar alike."""
 
 import re
 from urllib.parse import unquote
@@ -29,12 +29,12 @@ def words_of(name: str) -> list[str]:
 
 
 def splits_named_in(name: str) -> set[str]:
-    """`c4-valid.00000.json` names validation; `protest.txt` names none."""
+    """Find the splits that a name mentions: `c4-valid.00000.json` names validation, and `protest.txt` none."""
     return {_SPLIT_OF_WORD[word] for word in words_of(name) if word in _SPLIT_OF_WORD}
 
 
 def usual_split(name: str) -> str:
-    """`dev` is validation. A name that is no such word, like `train_sft`, stays as it is."""
+    """Return a split's usual name, such as "validation" for "dev". A name like "train_sft" stays as it is."""
     return _SPLIT_OF_WORD.get(name.lower(), name)
 
 
@@ -43,7 +43,7 @@ def is_for_evaluation(split: str) -> bool:
 
 
 def is_hidden(path: str) -> bool:
-    """Dot files, and the folders in which Spark, macOS and Python keep their own things."""
+    """Tell whether a path is a dot file, or lies in a folder where Spark, macOS or Python keep their own things."""
     *folders, name = path.split("/")
     if any(folder == "_temporary" or folder.startswith("__") for folder in folders):
         return True
@@ -51,17 +51,17 @@ def is_hidden(path: str) -> bool:
 
 
 def is_note(name: str) -> bool:
-    """A README, a licence, a checksum or a marker. Ask this only of a file that holds no records."""
+    """Tell whether a file that holds no records is named like a README, a licence, a checksum or a marker."""
     return _NOTE.fullmatch(name) is not None
 
 
 def is_description(name: str) -> bool:
-    """One of the names under which tools describe a data set in JSON."""
+    """Tell whether a name is one of those under which tools describe a data set in JSON."""
     return _DESCRIPTION.fullmatch(name) is not None
 
 
 def partition_fields(path: str) -> dict[str, str | None]:
-    """`lang=en/year=2020/part-0.parquet` has the fields `lang` and `year`."""
+    """Read the fields in a path's folders, such as `lang` and `year` in `lang=en/year=2020/0.parquet`."""
     fields: dict[str, str | None] = {}
     for folder in path.split("/")[:-1]:
         field, equals, value = folder.partition("=")

@@ -23,7 +23,7 @@ _RATE_LIMIT_WEIGHT = 0.1
 
 @dataclass(eq=False)
 class Attempts:
-    """What the calls of one iteration share: their counters, and the signal to give up."""
+    """The remote calls of one iteration share these counters, and this signal to give up."""
 
     counts: Counter[str] = field(default_factory=Counter)
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -47,7 +47,7 @@ class Attempts:
 
 @dataclass
 class Retrier:
-    """For the calls to one host. `options` holds the secrets that no message may show."""
+    """A retrier repeats the failed calls to one host. Its `options` hold the secrets that no message may show."""
 
     seconds: float | None  # for all tries of one call; None where no failure ever passes
     options: Mapping[str, Any] = field(default_factory=dict)

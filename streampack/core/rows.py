@@ -1,4 +1,4 @@
-"""Rows on their way to batches."""
+"""Rows carry their tokens' flags and their random keys on their way to batches."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -14,7 +14,7 @@ _FEW_FLAGS = 1 / 16  # up to this share of the tokens, visiting each is quicker 
 
 
 class FlaggedRows:
-    """In most text few tokens have a flag. They are found once, for the objective and for the counts."""
+    """These rows find their flagged tokens once, for the objective and the counts. Most text has few of them."""
 
     def __init__(self, tokens: np.ndarray, keys: RowKeys) -> None:
         self.tokens = tokens
@@ -22,7 +22,7 @@ class FlaggedRows:
 
     @cached_property
     def few_flagged(self) -> Flagged | None:
-        """None if there are many."""
+        """These are the places and the values of the flagged tokens, or None if there are many."""
         flat = self.tokens.reshape(-1)
         is_flagged = flat > ID_MASK
         sample = is_flagged[::_SAMPLE_STRIDE]
@@ -32,7 +32,7 @@ class FlaggedRows:
         return places, flat[places]
 
     def flagged_in(self, is_chosen: np.ndarray, width: int) -> np.ndarray:
-        """The flagged tokens in the first `width` columns of the chosen rows, perhaps among others."""
+        """Return the flagged tokens in the first `width` columns of the chosen rows, perhaps among other tokens."""
         if width < self.tokens.shape[1] or not self.few_flagged:
             return self.tokens[slice(None) if is_chosen.all() else is_chosen, :width]
         places, tokens = self.few_flagged

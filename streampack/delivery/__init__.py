@@ -1,1 +1,1 @@
-"""Rows from lanes to batches: producers read them, and a delivery puts them in slot order."""
+"""Producers read rows from the lanes, and a delivery puts them in slot order for the batches."""

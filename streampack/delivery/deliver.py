@@ -23,7 +23,7 @@ EMPTY = -1  # the source of an empty row
 
 @dataclass(slots=True)
 class Delivery:
-    """This process's rows of one plan: a whole number of batches."""
+    """A delivery holds this process's rows of one plan, which make a whole number of batches."""
 
     stream: Stream
     plan: StepPlan
@@ -54,7 +54,7 @@ def row_keys(stream: Stream, steps: np.ndarray, slots: np.ndarray) -> np.ndarray
 
 
 def deliveries(stream: Stream, produced: Iterator[list[LaneRows]], turn: Turn | None = None) -> Iterator[Delivery]:
-    """`produced` has, for each plan, what each producer read for it."""
+    """Yield a delivery for each plan that has rows for this process, from what the producers read for it."""
     starts_before = stream.first_starts
     for plan in stream.schedule.plans(turn):
         arrived = next(produced)
@@ -68,7 +68,7 @@ def deliveries(stream: Stream, produced: Iterator[list[LaneRows]], turn: Turn | 
 
 
 def _in_slot_order(arrived: list[LaneRows], num_rows: int, spec: RowSpec) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's source, and the rows."""
+    """Merge the producers' rows into one array in slot order, and return each row's source with it."""
     placed = [some for found in arrived for some in found.placed]
     sources = np.full(num_rows, EMPTY)
     tokens = np.empty((num_rows, spec.width), placed[0].rows.dtype if placed else np.uint32)  # wider in a trace

@@ -22,7 +22,7 @@ _NOT_OURS = -1
 
 
 class PlacedRows(NamedTuple):
-    """Rows of one source, and the index of each among this process's rows of the plan."""
+    """These rows are of one source, and each has its index among this process's rows of the plan."""
 
     source: int
     indices: np.ndarray
@@ -31,7 +31,7 @@ class PlacedRows(NamedTuple):
 
 @dataclass
 class LaneRows:
-    """What one producer read from its lanes for one plan."""
+    """This is what one producer read from its lanes for one plan."""
 
     placed: list[PlacedRows] = field(default_factory=list)
     starts: dict[int, list[SliceStart]] = field(default_factory=dict)  # by cell, of the slices that were read
@@ -49,7 +49,7 @@ class _Read(NamedTuple):
 
 
 class Producer:
-    """Runs the lanes of some cells."""
+    """A producer runs the lanes of some cells, and reads their rows of each plan."""
 
     def __init__(self, stream: Stream, cells: list[int], reader: Reader) -> None:
         self._stream = stream
@@ -75,7 +75,7 @@ class Producer:
             raise
 
     def _close_lanes(self, plan: StepPlan) -> None:
-        """What they hold was packed before they knew of the new stage."""
+        """Close the open lanes as a new stage begins, since what they hold was packed by the old stage's rules."""
         for cell, (_, lane) in self._open.items():
             if start := lane.start_before(int(plan.ticks[cell])):
                 self._starts[cell] = start
@@ -124,7 +124,7 @@ class Producer:
         return [TickRange(source, lane, start, start + num_rows * int(plan.strides[cell]))]
 
     def _lane(self, cell: int, ticks: TickRange, plan: StepPlan) -> OpenLane:
-        """The one that the cell has open, unless opening another is the shorter way to these ticks."""
+        """Return the cell's open lane, or open it anew if that is the shorter way to the wanted ticks."""
         stream = self._stream
         if stream.finite:
             start = stream.finite.counts[ticks.source][ticks.lane].start_before(ticks.start)

@@ -1,4 +1,4 @@
-"""How far the trainer has got in one iteration, and the counts so far."""
+"""Follow how far the trainer has got in one iteration, and keep its counts."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from streampack.schedule.stream import Stream
 
 
 class Counts(TypedDict):
-    """What was delivered, what was read and what became of it, and the work of `overflow`."""
+    """These counts tell what was delivered, what became of the records that were read, and what `overflow` did."""
 
     rows: int
     tokens: int
@@ -40,7 +40,7 @@ class SourceStats(Counts):
 
 
 class Stats(Counts):
-    """One rank's counts since `iter`. docs/settings.md says what each is."""
+    """These are one rank's counts since its iteration began. docs/settings.md says what each is."""
 
     padding_tokens: int
     bytes_read: int
@@ -54,7 +54,7 @@ class Stats(Counts):
 
 
 class Progress:
-    """Counts are added up a delivery at a time, which costs far less than a batch at a time."""
+    """Progress follows one iteration. It adds up counts a delivery at a time, which is cheaper than by the batch."""
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
@@ -68,7 +68,7 @@ class Progress:
         self._storage = Counter[str]()
 
     def watching(self, produced: Iterator[list[LaneRows]]) -> Iterator[list[LaneRows]]:
-        """The same, with the waits and the producers' counts noted."""
+        """Pass on what the producers read, and note their counts and the time spent waiting for them."""
         while True:
             began = perf_counter()
             arrived = next(produced)
@@ -82,7 +82,7 @@ class Progress:
             yield arrived
 
     def give(self, delivery: Delivery, num_rows: int, shape: tuple[int, ...]) -> None:
-        """With a batch of this shape, the trainer has now had this many of the delivery's rows."""
+        """Note that the trainer got a batch of this shape, and has now had `num_rows` of the delivery's rows."""
         batch_size, width = shape
         if delivery is not self._delivery:
             self._add_given(self._counts)

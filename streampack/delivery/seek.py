@@ -17,7 +17,7 @@ from streampack.storage import Reader
 
 
 def sought(stream: Stream, latest: State, step: int) -> Stream:
-    """`latest` is the furthest state at hand, which saves replaying from the start."""
+    """Return the stream that starts at `step`. An endless one is replayed from `latest`, if that is no later."""
     setup, end_step = stream.setup, stream.schedule.end_step
     if not 0 <= step <= end_step:
         raise StateError(f"there is no step {step:,}: the stream has {end_step:,} steps")
@@ -29,7 +29,7 @@ def sought(stream: Stream, latest: State, step: int) -> Stream:
 
 
 def first_step(stream: Stream) -> list[Delivery]:
-    """The rows of the step at which a stream starts."""
+    """Read the rows of the step at which a stream starts."""
     step, end_step = stream.start.step, stream.schedule.end_step
     if step >= end_step or stream.timeline.is_skipped(step):
         raise StateError(f"step {step:,} is in `skip_steps`, or past the last of the stream's {end_step:,}")

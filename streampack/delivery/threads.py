@@ -18,7 +18,10 @@ _PLANS_AHEAD_TOGETHER = 3  # with fewer, one thread idles while another refills 
 
 @contextmanager
 def running(stream: Stream, num_threads: int, turn: Turn | None = None) -> Iterator[Iterator[list[LaneRows]]]:
-    """What the producers read for each plan. With no threads, they work in the caller's. On leaving, none is left."""
+    """Run the producers for as long as the context lasts, and give what they read for each plan.
+
+    With no threads, the producers work in the caller's thread.
+    """
     cells = stream.schedule.own_cells
     with stream.setup.reader() as reader:
         count = max(1, min(num_threads, len(cells)))

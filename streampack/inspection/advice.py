@@ -1,4 +1,4 @@
-"""How a stream will run, and what would make it run better: for the log, and for `streampack bench`."""
+"""Say how a stream will run and what would make it run better, in the log and for `streampack bench`."""
 
 import logging
 import shlex
@@ -31,7 +31,7 @@ def log_summary(stream: Stream) -> None:
 
 
 def _log_epochs(stream: Stream) -> None:
-    """A source is sampled only if the run may take much of it, or if it is filtered."""
+    """Log the planned epochs. A source is sampled only if the run may take much of it, or if it is filtered."""
     setup = stream.setup
     is_mix = len(setup.sources) > 1
     if not (is_mix or log.isEnabledFor(logging.INFO)):
@@ -69,7 +69,7 @@ def on_speed(stream: Stream, slowest_stage: str) -> str:
 
 
 def _on_lanes(stream: Stream, most_sharing: float) -> str:
-    """Nothing if they are as good as they can be."""
+    """Say what is wrong with the lanes and how to mend it, or return an empty text if nothing is."""
     raw = [lanes for lanes in stream.lanes if lanes.shuffle and _is_raw(lanes)]
     coarse = [lanes for lanes in raw if _is_coarse(lanes)]
     problems = []

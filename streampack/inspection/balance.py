@@ -25,7 +25,7 @@ _MOST_WINDOWS = 8
 
 
 class SurveyedRows(NamedTuple):
-    """What a survey tells of one source's rows."""
+    """This is what a survey tells of one source's rows."""
 
     costs: np.ndarray  # the attention costs of some of them
     per_epoch: float  # how many one lane gives in an epoch

@@ -27,7 +27,7 @@ _COSTED_AT_ONCE = 1 << 20  # tokens, with their padding
 
 @dataclass
 class Survey:
-    """What was found in a source, or in a sample of it."""
+    """A survey holds what was found in a source, or in a sample of it."""
 
     counts: Counter[str] = field(default_factory=Counter)
     lengths: Counter[int] = field(default_factory=Counter)  # documents by their tokens' bit length
@@ -91,7 +91,7 @@ def _count(lanes: Lanes, numbers: range) -> tuple[list[count.LaneCount], Survey]
 
 
 def exact(lanes: Lanes, workers: int) -> Survey:
-    """It also caches the count that a pass by `epochs` needs."""
+    """Survey a whole source, and cache the count that a pass by `epochs` needs."""
     lanes = replace(lanes, epochs=lanes.epochs or 1)
     num_lanes = lanes.grid.num_lanes
     counted = []

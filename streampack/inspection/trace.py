@@ -1,4 +1,4 @@
-"""Where each segment of a step came from.
+"""Find where each segment of a step came from.
 
 The lanes run as ever, but on 64-bit tokens whose upper half numbers them. So whatever a packing does
 with a token, its number goes along, and tracing costs training nothing.
@@ -87,7 +87,7 @@ class _NumberedLanes(Lanes):
 
 
 def trace(stream: Stream, slots: list[int] | None = None) -> list[Segment]:
-    """Of the step at which the stream starts: these slots, or all of this rank's."""
+    """Trace the segments of the stream's first step, in the given slots or else in all of this rank's."""
     numbered = [_NumberedLanes.like(lanes) for lanes in stream.lanes]
     stream = copy(stream)
     stream.lanes = list(numbered)

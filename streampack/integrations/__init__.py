@@ -1,1 +1,1 @@
-"""Thin edges to trainers. Each module imports its own framework, so import the one that you use."""
+"""These modules connect streampack to trainers. Each imports its own framework, so import the one that you use."""

@@ -1,4 +1,4 @@
-"""For torch.distributed.checkpoint and accelerate, which keep one rank's value under a shared key."""
+"""Save a dataset with torch.distributed.checkpoint or accelerate, which keep one rank's value under a shared key."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from streampack.dataset import PackedDataset
 
 
 class Checkpointable:
-    """Its state is that of all ranks, so it loads at any world size. Every rank must save together."""
+    """This wrapper saves all ranks' states, so it loads at any world size. Every rank must save together."""
 
     def __init__(self, dataset: PackedDataset) -> None:
         self.dataset = dataset

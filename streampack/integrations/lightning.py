@@ -1,4 +1,4 @@
-"""A Lightning DataModule that keeps all ranks' cursors in each checkpoint, and Lightning's counters true to them."""
+"""This DataModule keeps all ranks' cursors in each checkpoint, and keeps Lightning's counters true to them."""
 
 import os
 import sys
@@ -22,7 +22,9 @@ _STAGES = ("ready", "started", "processed", "completed")  # by which Lightning c
 
 
 class DataModule(lightning.LightningDataModule):
-    """`source` is a YAML config, or a function from a split's name to its dataset, a list or dict of them, or None.
+    """This DataModule gives Lightning the datasets of each split, and resumes them exactly.
+
+    `source` is a YAML config, or a function from a split's name to its dataset, a list or dict of them, or None.
 
     Datasets are made when they are first needed, because a process does not know its rank any sooner.
     With `by_source`, each source of a validation mix has a loader of its own. The transformers models in
@@ -51,7 +53,7 @@ class DataModule(lightning.LightningDataModule):
 
     @property
     def position(self) -> dict[str, Any]:
-        """The data-parallel `rank` and `world_size`, as the strategy has them."""
+        """This dict holds the data-parallel `rank` and `world_size`, as the strategy has them."""
         found = self.trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
         return {"rank": found["rank"], "world_size": found["num_replicas"]}
 
@@ -111,7 +113,7 @@ class DataModule(lightning.LightningDataModule):
         return TrainingBatches(self._loader(run.dataset), run, lambda: self.trainer.global_step)
 
     def setup(self, stage: str) -> None:
-        """A strategy such as DeepSpeed copies the accumulation soon after this."""
+        """Prepare a fit at once, since a strategy such as DeepSpeed copies the accumulation soon after this hook."""
         if stage == "fit":
             self._prepare_fit()
 
@@ -158,7 +160,10 @@ class DataModule(lightning.LightningDataModule):
         self._align(progress)
 
     def _align(self, progress: dict[str, Any]) -> None:
-        """Lightning counted one rank's batches, perhaps of another size, and ends an epoch whenever it stops."""
+        """Set Lightning's counters of batches and epochs from the dataset's position.
+
+        Lightning counted one rank's batches, perhaps of another size, and ends an epoch whenever it stops.
+        """
         run = self._current_run()
         epoch = 0 if self._is_once else run.dataset.epoch
         batches = progress["epoch_loop.batch_progress"]
@@ -177,7 +182,7 @@ class DataModule(lightning.LightningDataModule):
         self.trainer.fit_loop._combined_loader = None  # it may have measured the loader before the state came
 
     def follow_epochs(self) -> None:
-        """Until training starts, Lightning's epoch may not have been restored yet."""
+        """Follow Lightning's epoch from now on. Until training starts, it may not have been restored."""
         self._follows_epochs = True
         run, trainer = self._current_run(), self.trainer
         if not self._is_once and run.dataset.epoch != trainer.current_epoch:
@@ -206,7 +211,7 @@ class DataModule(lightning.LightningDataModule):
 
 
 class _Resuming(lightning.Callback):
-    """Tells the DataModule when a checkpoint is loaded and when training starts, for which it has no hooks."""
+    """This callback tells the DataModule, which lacks such hooks, when a checkpoint loads and training starts."""
 
     def on_load_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and "loops" in checkpoint and isinstance(trainer.datamodule, DataModule):
@@ -218,7 +223,7 @@ class _Resuming(lightning.Callback):
 
 
 class _Isolating(lightning.Callback):
-    """Has the DataModule isolate the model once that is wrapped and on its device."""
+    """This callback has the DataModule isolate the model, once that is wrapped and on its device."""
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if isinstance(trainer.datamodule, DataModule):

@@ -1,4 +1,4 @@
-"""What trainers that count their own batches and epochs have in common.
+"""This module serves every trainer that counts its own batches and epochs.
 
 The dataset's position is the truth. A trainer's counters are set from it, never the other way round,
 so update n sees the stream's n-th step whatever stopped or resumed the run.
@@ -18,7 +18,7 @@ from streampack.schedule.stream import Stream
 
 
 class Batches:
-    """A loader with nothing that a framework could take apart, or restore from rank 0."""
+    """This wrapper leaves a loader nothing that a framework could take apart, or restore from rank 0."""
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
@@ -31,7 +31,7 @@ class Batches:
 
 
 def needs_isolation(dataset: PackedDataset) -> bool:
-    """Whether its batches have rows of several documents, and the boundaries by which a model keeps those apart."""
+    """Tell whether a dataset's rows hold several documents, with the boundaries that keep them apart."""
     setup = playhead_of(dataset).setup
     objective = setup.recipe.objective
     makes_own_batches = isinstance(objective, Custom) and objective._overrides("batch")
@@ -39,7 +39,7 @@ def needs_isolation(dataset: PackedDataset) -> bool:
 
 
 def require_position(dataset: PackedDataset, rank: int, world_size: int) -> None:
-    """`rank` and `world_size` are the framework's, among the copies of the model."""
+    """Raise ConfigError unless the dataset has the trainer's data-parallel rank and world size."""
     topology = playhead_of(dataset).setup.topology
     if (topology.rank, topology.world_size) != (rank, world_size):
         raise ConfigError(
@@ -50,7 +50,7 @@ def require_position(dataset: PackedDataset, rank: int, world_size: int) -> None
 
 
 class TrainingRun:
-    """A dataset under a trainer. `accumulation` is the one that the user gave the trainer."""
+    """A run keeps a dataset in step with a trainer. `accumulation` is the one that the user gave the trainer."""
 
     def __init__(self, dataset: PackedDataset, accumulation: int) -> None:
         self.dataset = dataset
@@ -67,11 +67,11 @@ class TrainingRun:
         self.begin()
 
     def is_trained_on_once(self, asks_for_epochs: bool) -> bool:
-        """Whether the dataset's own settings say how long the run is."""
+        """Tell whether the dataset's own settings, and not the trainer's epochs, say how long the run is."""
         return self._epochs is None or (self._epochs > 1 and not asks_for_epochs)
 
     def begin(self) -> None:
-        """From where the dataset stood when the trainer got it."""
+        """Start the run from where the dataset stood when the trainer got it."""
         dataset, asked = self.dataset, self._asked_accumulation
         self.playhead.start_at(self._beginning)
         if asked > 1 and asked % dataset.batches_per_step:
@@ -83,7 +83,7 @@ class TrainingRun:
         self._update = None
 
     def load(self, saved: dict[str, Any]) -> None:
-        """What `save` gave. Updates keep their size."""
+        """Resume from what `save` returned, with as many rows in each update as before."""
         self.dataset.load_state_dict(saved["data"])
         if saved["rows_per_update"] % self.dataset.global_batch_size:
             raise StateError(f"this trainer must resume with its {saved['rows_per_update']} rows in each update")
@@ -91,11 +91,11 @@ class TrainingRun:
         self._update = None
 
     def start_update(self, num_updates: int) -> None:
-        """Call it before the batches of each update are drawn."""
+        """Note the state before an update. Call this before the update's batches are drawn."""
         self._update = num_updates, self.playhead.state()
 
     def _own_state(self, num_updates: int) -> State:
-        """After that many updates. The batches of an unfinished one come again, for its gradients are not saved."""
+        """Return the state after that many updates. An unfinished one comes again, as its gradients are not saved."""
         if self._update is not None:
             number, state_before = self._update
             if number == num_updates:
@@ -107,7 +107,7 @@ class TrainingRun:
         self.playhead.start_at(Stream(self.playhead.setup, self._own_state(num_updates)))
 
     def save(self, num_updates: int) -> dict[str, Any]:
-        """Every rank must call it."""
+        """Return all ranks' state after that many updates, with an update's size. Every rank must call this."""
         data = self.playhead.gather(self._own_state(num_updates))
         return {"data": data, "rows_per_update": self.accumulation * self._rows_per_batch}
 
@@ -118,7 +118,7 @@ class TrainingRun:
 
     @property
     def batches_done(self) -> int:
-        """Of the current pass, in whole updates."""
+        """This many batches of the current pass are done, counting only whole updates."""
         schedule = self.playhead.stream.schedule
         done = schedule.num_batches(from_beginning=True) - schedule.num_batches()
         return done - done % self.accumulation
@@ -128,7 +128,7 @@ class TrainingRun:
         return self.batches_done + len(self.dataset)
 
     def updates_in(self, epoch: int) -> int:
-        """Passes differ by a step or so, since their rows are packed differently."""
+        """Count the updates of one epoch. Epochs differ by a step or so, since their rows are packed differently."""
         setup, start = self.playhead.setup, self.playhead.stream.start
         if epoch == self.dataset.epoch:
             num_batches = self.batches_in_pass
@@ -138,7 +138,7 @@ class TrainingRun:
 
 
 class TrainingBatches(Batches):
-    """Its length is a whole pass, even after a load. `count_updates` asks the trainer how many it has made."""
+    """This loader's length is a whole pass, even after a load. It tells the run when each update starts."""
 
     def __init__(self, loader: Loader, run: TrainingRun, count_updates: Callable[[], int]) -> None:
         super().__init__(loader)

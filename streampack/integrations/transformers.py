@@ -1,4 +1,4 @@
-"""transformers' Trainer, fed by PackedDatasets as they are: no collator, no second split, no replay."""
+"""This subclass of transformers' Trainer takes PackedDatasets as they are, with no collator, second split or replay."""
 
 import json
 import logging
@@ -26,7 +26,7 @@ _DEFAULT_EPOCHS = transformers.TrainingArguments.num_train_epochs
 
 
 class Trainer(transformers.Trainer):
-    """The datasets' `batch_size` and `global_batch_size` rule, not the arguments' batch sizes.
+    """This Trainer trains on PackedDatasets, whose batch sizes take the place of those in its arguments.
 
     The model goes through `streampack.isolate` before it meets a packed batch, unless `isolate` is false.
     """
@@ -81,7 +81,7 @@ class Trainer(transformers.Trainer):
         return self._run
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
-        """How long the run is. Trainer itself would take every pass to be as long as the first, and repeat any."""
+        """Work out the run's length. The stock Trainer would take every pass to be as long as the first."""
         _, _, num_examples, _, rows_per_update, num_batches, _ = super().set_initial_training_values(args, dataloader)
         run = self._running
         epoch, epochs = run.dataset.epoch, args.num_train_epochs
@@ -106,7 +106,7 @@ class Trainer(transformers.Trainer):
         return stop_epoch, updates, num_examples, total * rows_per_update, rows_per_update, num_batches, total
 
     def _init_training_state(self, *args: Any, **options: Any) -> tuple[int, int]:
-        """The epoch to start in. How far into it, `_run_epoch` says."""
+        """Return the epoch to start in, and leave it to `_run_epoch` to say how far into it."""
         super()._init_training_state(*args, **options)
         return self._running.dataset.epoch, 0
 
@@ -128,7 +128,7 @@ class Trainer(transformers.Trainer):
         super()._run_epoch(epoch=epoch, **options)
 
     def _isolate_model(self) -> None:
-        """This waits for the first batch, since only then is the model sharded and on its device."""
+        """Isolate the model just before its first batch, since only then is it sharded and on its device."""
         if self._must_isolate and self.model is not None:
             with self.accelerator.autocast():
                 isolate_all(self.model)
@@ -182,7 +182,7 @@ class Trainer(transformers.Trainer):
         super()._save_checkpoint(model, trial)
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
-        """None in evaluation, where each batch's own mean is weighted below."""
+        """Count an update's targets. Return None in evaluation, where each batch's mean is weighted later."""
         found: Any = super()._get_num_items_in_batch(batch_samples, device) if self._sums is None else None
         return found if found is None else torch.as_tensor(found).clamp(min=1)
 
@@ -196,7 +196,7 @@ class Trainer(transformers.Trainer):
         return loss, logits, labels
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
-        """The loss is the mean over targets, not batches, and the last step's empty rows are no examples."""
+        """Evaluate with a loss that is the mean over targets, and leave out the last step's empty rows."""
         evaluate = partial(super().evaluation_loop, dataloader, *args, **options)
         if not isinstance(dataloader, Batches):
             return evaluate()
@@ -223,14 +223,14 @@ class Trainer(transformers.Trainer):
 
 
 def _examples(predictions: Any, labels: Any) -> tuple[Any, Any]:
-    """Where a row has one label, those with none are dropped. Token labels say so by themselves."""
+    """Drop the empty rows where each row has one label. Labels by token already mark what to ignore."""
     if getattr(labels, "ndim", 0) != 1 or not hasattr(predictions, "ndim"):
         return predictions, labels
     return predictions[labels != -100], labels[labels != -100]
 
 
 class _StopAtTheEnd(transformers.TrainerCallback):
-    """A stream that ends before `max_steps` gets its last checkpoint too."""
+    """This callback stops at the stream's end, so that a run short of `max_steps` gets its last checkpoint too."""
 
     last_update = 0
 
@@ -241,7 +241,7 @@ class _StopAtTheEnd(transformers.TrainerCallback):
 
 
 class _SaveTogetherOnSigterm(transformers.TrainerCallback):
-    """In place of the stock callback, under which each rank saves when its own timer fires, even within an update."""
+    """This callback has all ranks save between updates. Under the stock one, each saves when its own timer fires."""
 
     def __init__(self, stock: Any) -> None:
         self._stock = stock

@@ -1,6 +1,6 @@
-"""A pipeline stage that packs the samples of a `webdataset` pipeline, or of any iterable.
+"""Pack the samples of a `webdataset` pipeline, or of any iterable, into batches.
 
-It keeps two promises: each token that comes in goes out once, and `model(**batch)` is right. The
+The stage keeps two promises: each token that comes in goes out once, and `model(**batch)` is right. The
 order, the split among ranks and workers, and resuming are the pipeline's, and ranks may end unevenly.
 """
 
@@ -33,7 +33,7 @@ _SETTINGS = ("tokenizer", "seq_len", "batch_size", "packing", "objective", "bos"
 
 
 class Pack:
-    """Samples are texts, lists of ids, or dicts with a `text` or a `txt`. The last batch may have empty rows."""
+    """This stage packs texts, lists of ids, or dicts with a `text` or a `txt`. The last batch may have empty rows."""
 
     def __init__(self, **settings: Any) -> None:
         if unknown := [name for name in settings if name not in _SETTINGS]:

@@ -1,4 +1,4 @@
-"""Attention by segment, as two implementations that transformers knows: one in place of `sdpa`, and one of `eager`.
+"""Register attention by segment with transformers, once in place of `sdpa` and once in place of `eager`.
 
 In a packed call, the model is given a description of its mask and not the mask itself. Any other call goes to the
 implementation that was replaced. So does a layer that our kernels cannot serve, with the dense mask that it needs.
@@ -26,7 +26,7 @@ _WIDEST_DENSE_ROW = 2048
 
 
 class _Call(threading.local):
-    """The packed call that this thread is in. transformers hands a mask's function none of a call's arguments."""
+    """This holds the thread's packed call, since transformers hands a mask's function none of a call's arguments."""
 
     segments: Segments | None = None
 
@@ -35,7 +35,7 @@ current_call = _Call()
 
 
 class SegmentMask:
-    """What a kind of layer may attend to in a packed call. It goes wherever the mask itself would."""
+    """This stands in for a mask, and says what a kind of layer may attend to in a packed call."""
 
     def __init__(self, segments: Segments, reach: Reach, make_dense: Callable[..., Any], arguments: dict[str, Any]):
         self.segments = segments

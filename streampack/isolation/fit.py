@@ -17,7 +17,7 @@ Inputs = dict[str, Any]
 
 @dataclass(frozen=True)
 class Fit:
-    """The form in which one model keeps documents apart."""
+    """A fit is the form of inputs and of attention in which one model keeps documents apart."""
 
     implementation: str  # of attention, by transformers' name
     is_causal: bool

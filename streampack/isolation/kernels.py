@@ -1,4 +1,4 @@
-"""Attention within each segment, whose cost is the sum of the squares of their lengths and not the row's square.
+"""Attend within each segment, which costs the sum of the squares of their lengths and not the row's square.
 
 Queries, keys and values are [tokens, heads, width], with all rows of the batch end to end.
 """
@@ -14,7 +14,7 @@ _WIDEST_FLASH_HEAD = 256
 
 
 class Segments(NamedTuple):
-    """The segments of a batch. `edges` is its `cu_seq_lens_q`, and no segment is longer than `longest`."""
+    """These are the segments of a batch. `edges` is its `cu_seq_lens_q`, and none is longer than `longest`."""
 
     edges: torch.Tensor
     longest: int
@@ -26,7 +26,7 @@ class Segments(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """How many tokens before and after itself a token attends to, where -1 stands for all of them."""
+    """A token attends to this many tokens before and after itself, where -1 stands for all of them."""
 
     before: int
     after: int

@@ -110,7 +110,7 @@ def _find_fit(call: Any, model: Any) -> None:
 
 
 def _first_position(model: Any) -> int:
-    """RoBERTa and its kin keep a position for padding, and count on from there."""
+    """Find a model's first position id. RoBERTa and its kin keep one for padding, and count on from there."""
     for name, module in model.named_modules():
         if name.endswith("position_embeddings") and getattr(module, "padding_idx", None) is not None:
             return int(module.padding_idx) + 1

@@ -1,4 +1,4 @@
-"""A short made-up batch that shows whether a model keeps documents apart.
+"""A short made-up batch shows whether a model keeps documents apart.
 
 Its rows differ in known places, and go through the model in one call. So rounding treats them alike, even where a
 mixture of experts groups tokens by their content. It draws nothing at random, so all ranks make the same calls.
@@ -25,7 +25,7 @@ _ALONE_NOISE = {True: 2e-2, False: 2e-1}
 
 
 class Probe:
-    """`call` runs the model. Making a probe runs the watched document alone, so make it before changing the model."""
+    """A probe runs the model through `call`. Make it before changing the model, as it first runs a document alone."""
 
     def __init__(self, call: Callable[..., Any], model: Any, is_causal: bool) -> None:
         self._call = call

@@ -1,4 +1,4 @@
-"""The pure middle of the pipeline: a tokenizer, an objective and a packing, fitted to one another."""
+"""Fit a tokenizer, an objective and a packing to one another. They are the pure middle of the pipeline."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -41,7 +41,7 @@ class Recipe:
     def fit(
         cls, config: Config, tokenizer: Tokenizer, source: SourceConfig | None, packing: Packing, seq_len: int
     ) -> Recipe:
-        """`packing` and `seq_len` are the stream's at some step. With no source, it is the stream's own recipe."""
+        """Fit a source's recipe to the stream's `packing` and `seq_len`. With no source, fit the stream's own."""
         config.objective.check_batches(packing)  # the stream's own builds them, whatever a source's packing is
         objective = _objective_of(source, config.objective)
         own_packing = source.packing if source else None

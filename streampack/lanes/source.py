@@ -1,4 +1,4 @@
-"""A source, opened: its settings and its documents."""
+"""An opened source holds its settings and its documents."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +21,7 @@ from streampack.storage import Reader
 
 @dataclass
 class Source:
-    """One corpus of a stream: its documents, and how they become rows."""
+    """A source is one corpus of a stream, with its documents and the recipe by which they become rows."""
 
     name: str
     config: SourceConfig
@@ -40,7 +40,7 @@ class Source:
         later: Filters,
         reader: Reader,
     ) -> Source:
-        """It is known by every byte if it has at most `checksum_bytes`, and else by samples. Phases add `later`."""
+        """Find a source's files and fingerprint them: whole if they have at most `checksum_bytes`, else by samples."""
         path, objective, tokenizer = config.path, recipe.objective, recipe.tokenizer
         if isinstance(path, str) and path.startswith(SYNTHETIC):
             path = Synthetic(path, np.setdiff1d(np.arange(tokenizer.size), list(tokenizer.controls.values())))
@@ -76,7 +76,7 @@ class Source:
 
     @property
     def extent(self) -> tuple[int, int]:
-        """Its files and their bytes, by which an error can say how two corpora differ."""
+        """The source has this many files and bytes, by which an error can say how two corpora differ."""
         inputs = self.units.inputs
         return len(inputs), sum(one.file.size if one.file else one.text_bytes for one in inputs)
 

@@ -1,1 +1,1 @@
-"""What runs a stream in a process: its position, worker processes, and torch.distributed."""
+"""This package runs a stream in a process: it keeps the position, starts workers and talks to other ranks."""

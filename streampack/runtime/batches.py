@@ -1,4 +1,4 @@
-"""Rows to batches: the objective makes the arrays, and here they become tensors."""
+"""Turn rows into batches. The objective makes the arrays, and here they become tensors."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Synthetic batches that stay on a device, to time a trainer with no loader in its way."""
+"""Keep synthetic batches on a device, to time a trainer with no loader in its way."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,7 +18,7 @@ _BYTES_PER_ID = 4
 
 
 def hold(stream: Stream) -> list[Batch] | None:
-    """The first steps, as many as the documents fill, if the source asks for them to be held."""
+    """Put as many steps as the documents fill on the source's device, or return None if it names no device."""
     inputs = [source.units.inputs[0] for source in stream.setup.sources]
     if not any(input_.device for input_ in inputs):
         return None
@@ -34,7 +34,7 @@ def hold(stream: Stream) -> list[Batch] | None:
 
 
 def repeated(held: list[Batch], stream: Stream) -> Iterator[Batch]:
-    """The schedule runs as ever, so states stay true, but no lane is read."""
+    """Give the held batches over and over. The schedule runs as ever, so states stay true, but no lane is read."""
     size = stream.topology.batch_size
     for plan in stream.schedule.plans():
         steps, slots = plan.own_slots()

@@ -1,4 +1,4 @@
-"""What `dataset.loader()` gives: the dataset's batches, from workers, pinned or on a device."""
+"""`dataset.loader()` gives the dataset's batches from workers, in pinned memory or on a device."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -15,7 +15,7 @@ from streampack.schedule.state import StateDict
 
 
 class LoaderOptions(TypedDict, total=False):
-    """All but `device` are as for a DataLoader."""
+    """These are the options of `dataset.loader()`. All but `device` are as for a DataLoader."""
 
     pin_memory: bool
     device: torch.device | str | None
@@ -27,7 +27,7 @@ class LoaderOptions(TypedDict, total=False):
 
 
 class Loader:
-    """Not a DataLoader, on purpose: frameworks take one apart and shard its batches again."""
+    """A loader gives a dataset's batches. It is no DataLoader, which a framework would take apart and shard again."""
 
     def __init__(self, dataset: Any, playhead: Playhead, num_workers: int, options: LoaderOptions) -> None:
         if unknown := [name for name in options if name not in LoaderOptions.__annotations__]:
@@ -78,7 +78,7 @@ class Loader:
 
 
 def _on_device(batches: Iterator[Batch], device: torch.device) -> Iterator[Batch]:
-    """On CUDA, a stream of its own copies each batch while the last step's kernels still run."""
+    """Move each batch to a device. On CUDA, a stream of its own copies while the last step's kernels still run."""
     if device.type != "cuda":
         yield from (batch.to(device) for batch in batches)
         return

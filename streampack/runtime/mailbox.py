@@ -1,4 +1,4 @@
-"""Shared memory between a dataset and its copies in DataLoader workers, which see nothing else change."""
+"""A dataset reaches its copies in DataLoader workers through shared memory, since they see nothing else change."""
 
 import os
 import shutil
@@ -18,7 +18,7 @@ _NUMBER, _SIZE, _WORKERS_RAN, _OWN_CODE = range(4)
 
 
 class Mailbox:
-    """Holds the state at which the next iteration starts."""
+    """A mailbox holds the state at which the next iteration starts."""
 
     def __init__(self, num_lanes: int) -> None:
         num_bytes = _SPARE_BYTES + _CURSOR_BYTES * num_lanes
@@ -39,7 +39,7 @@ class Mailbox:
 
     @property
     def number(self) -> int:
-        """How many states have been posted."""
+        """This many states have been posted."""
         return self._header[_NUMBER]
 
     @property
@@ -52,7 +52,7 @@ class Mailbox:
 
     @property
     def own_code_results(self) -> int:
-        """A fingerprint of what the user's own code gave when the parent last tried it."""
+        """This is a fingerprint of what the user's own code gave when the parent last tried it."""
         return self._header[_OWN_CODE]
 
     @own_code_results.setter

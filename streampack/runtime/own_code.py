@@ -25,7 +25,7 @@ _THREADS = 8
 
 
 def results(setup: Setup) -> int:
-    """A fingerprint of what the user's code gives in this process, at this moment."""
+    """Return a fingerprint of what the user's code gives in this process, at this moment."""
     sources = [source for source in setup.sources if _parts(source)]
     if not sources:
         return 0
@@ -46,7 +46,7 @@ def require_results(setup: Setup, expected: int) -> None:
 
 
 def _parts(source: Source) -> list[str]:
-    """The settings of a source that hold the user's code."""
+    """Name the settings of a source that hold the user's code."""
     is_own = {
         "`transform`": source.config.transform is not None,
         "`format`": isinstance(source.config.format, CustomFormat),

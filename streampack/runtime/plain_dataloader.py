@@ -1,4 +1,4 @@
-"""A dataset inside the workers of a plain DataLoader, or of torchdata's StatefulDataLoader.
+"""Run a dataset inside the workers of a plain DataLoader, or of torchdata's StatefulDataLoader.
 
 Such a loader takes a whole batch from each worker in turn. So each worker plans the whole rank's
 stream and builds only its turn's batches, and workers that would repeat another's lanes stay idle.
@@ -47,7 +47,7 @@ def _own_batches(playhead: Playhead, turn: Turn, mailbox_number: int) -> Iterato
 
 
 def _useful_workers(stream: Stream, num_workers: int) -> int:
-    """The most workers that can take batches in turn without two of them running one lane."""
+    """Find the most workers that can take batches in turn without two of them running one lane."""
     return next(count for count in range(num_workers, 0, -1) if not _share_a_lane(stream, count))
 
 

@@ -1,4 +1,4 @@
-"""Where a dataset stands in its stream. The dataset, its loaders and the trainers' edges all work through this."""
+"""The playhead says where a dataset stands in its stream. The dataset, its loaders and the trainers all use it."""
 
 import atexit
 import pickle
@@ -47,7 +47,7 @@ def _close_all() -> None:
 
 
 class Playhead:
-    """It has two positions: where the next iteration starts, and how far the latest has got."""
+    """A playhead has two positions: where the next iteration starts, and how far the latest has got."""
 
     def __init__(self, config: Config) -> None:
         rank, world_size = ranks.find_position(config)
@@ -75,7 +75,7 @@ class Playhead:
 
     @property
     def stream(self) -> Stream:
-        """That of the next iteration."""
+        """The next iteration runs this stream."""
         return self.progress.stream
 
     def try_own_code(self) -> None:
@@ -107,7 +107,7 @@ class Playhead:
         self.start_at(Stream(self.setup, resumed(self.setup, loaded)))
 
     def state(self, batch: Batch | None = None) -> State:
-        """This rank's, after the last batch that it gave or after `batch`."""
+        """Return this rank's state after the last batch that it gave, or after `batch`."""
         if batch is not None:
             return delivery_of(batch).state_after(details_of(batch).rows_given)
         if get_worker_info():
@@ -120,7 +120,7 @@ class Playhead:
         return self.progress.state()
 
     def gather(self, own: State) -> StateDict:
-        """All ranks' states as one."""
+        """Merge this rank's state with those of all other ranks."""
         self.confirm_position()
         states = ranks.gather(state.encode(own), self._process_group, self.setup.topology.world_size)
         return state.encode(state.decode(states))
@@ -130,7 +130,7 @@ class Playhead:
             ranks.confirm_position(self.setup.topology.rank, self.setup.topology.world_size)
 
     def iterate(self, producing: Producing | None = None) -> Iterator[Batch]:
-        """From this process's threads, or from the given producers."""
+        """Start an iteration, whose rows come from the given producers, or else from this process's threads."""
         self.confirm_position()
         self._warn_if_repeated()
         self.mailbox.have_workers_run = False
@@ -138,7 +138,7 @@ class Playhead:
         return self._following(producing or partial(threads.running, num_threads=self.setup.topology.threads))
 
     def _following(self, producing: Producing) -> Iterator[Batch]:
-        """A load, a seek or a new epoch takes effect at the next batch."""
+        """Give the batches, and follow a load, a seek or a new epoch from the next batch on."""
         stream = None
         while stream is not self.stream:
             stream = self.stream

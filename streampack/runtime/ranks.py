@@ -1,4 +1,4 @@
-"""This process's place among the ranks, and the one exchange between them."""
+"""Find this process's place among the ranks, and make the one exchange between them."""
 
 import json
 import os
@@ -16,7 +16,7 @@ def is_distributed() -> bool:
 
 
 def find_position(config: Config) -> tuple[int, int]:
-    """The data-parallel rank and world size."""
+    """Find the data-parallel rank and world size in the settings, torch.distributed or the environment."""
     if (config.rank is None) != (config.world_size is None) and config.world_size != 1:
         raise ConfigError("`rank` and `world_size` go together: give both or neither")
     if config.world_size and config.process_group is not None:
@@ -41,7 +41,7 @@ def _from_environment() -> tuple[int, int]:
 
 
 def confirm_position(rank: int, world_size: int) -> None:
-    """For a position that was inferred, perhaps before torch.distributed knew better."""
+    """Raise ConfigError if torch.distributed now contradicts a position that was inferred earlier."""
     if not is_distributed() or (dist.get_rank(), dist.get_world_size()) == (rank, world_size):
         return
     raise ConfigError(
@@ -52,7 +52,7 @@ def confirm_position(rank: int, world_size: int) -> None:
 
 
 def gather(value: Any, group: Any, world_size: int) -> list[Any]:
-    """Every rank's value, sent as JSON: `all_gather_object` would unpickle what other machines send."""
+    """Collect every rank's value as JSON, since `all_gather_object` would unpickle what other machines send."""
     if not is_distributed():
         if world_size > 1:
             raise StateError(

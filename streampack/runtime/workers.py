@@ -1,4 +1,4 @@
-"""Worker processes that keep the state exact.
+"""Read rows in worker processes, and still keep the state exact.
 
 Workers divide the lanes and send their rows, and the parent builds the batches. So the parent
 knows every cursor, no lane is run twice, and little has to cross between processes.
@@ -25,7 +25,7 @@ _PLANS_AHEAD = 3  # with fewer, a worker idles while another refills a buffer
 
 
 class Workers:
-    """A DataLoader's processes, as the producers of a stream. `options` are the DataLoader's."""
+    """This runs a DataLoader's processes as the producers of a stream. `options` are the DataLoader's."""
 
     def __init__(self, playhead: Playhead, count: int, options: dict[str, Any]) -> None:
         playhead.mailbox.require_shared()
@@ -65,13 +65,13 @@ class Workers:
             self._stop(running)
 
     def _stop(self, running: Any) -> None:
-        """Now, not when it is collected: a traceback may keep it. Persistent workers stay."""
+        """Stop an iterator's workers now, since a traceback may keep it from being collected. Persistent ones stay."""
         if running is not None and running is not self._loader._iterator:
             running._shutdown_workers()
 
 
 def _start_method() -> str | None:
-    """Linux forks, unless the program chose spawn. Forkserver, Python's default, would run the script again."""
+    """Choose fork on Linux, unless the program chose spawn. Python's default would run the script again."""
     is_spawning = multiprocessing.get_start_method(allow_none=True) == "spawn"
     return "fork" if sys.platform == "linux" and not is_spawning else None
 

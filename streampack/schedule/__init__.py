@@ -1,1 +1,1 @@
-"""Which lane fills each slot of each step. It is arithmetic, which every rank does alike without talking."""
+"""The schedule says which lane fills each slot of each step. Every rank works it out alike, without talking."""

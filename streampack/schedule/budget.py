@@ -1,4 +1,4 @@
-"""Weights that follow from the sources' sizes, and how often the run will go through each source."""
+"""Work out the weights that follow from the sources' sizes, and how often the run will go through each source."""
 
 from streampack.errors import ConfigError
 from streampack.lanes.sample import CAREFUL_BYTES, QUICK_BYTES, Size, size_of
@@ -10,7 +10,7 @@ _SAMPLING_THREADS = 4
 
 
 class Sizes:
-    """Each is sampled only when it is needed, and once."""
+    """This estimates the sources' sizes, and samples each only once, when it is first needed."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[str, int], Size] = {}
@@ -29,7 +29,7 @@ class Sizes:
 def first_weights(
     sources: list[Source], temperature: float | None, budget: int | None, sizes: Sizes, reader: Reader
 ) -> dict[str, float]:
-    """Before any phase. With no `budget` of tokens, all the sources have `epochs`, and these are their tokens."""
+    """Weigh the sources before any phase. With no `budget`, all have `epochs`, and the weights are their tokens."""
     weights = {source.name: source.config.weight for source in sources}
     counted = [source for source in sources if source.config.epochs]
     others = [source for source in sources if not source.config.epochs]
@@ -54,7 +54,7 @@ def first_weights(
 
 
 def refuse_excess(sources: list[Source], planned: dict[str, float], sizes: Sizes, reader: Reader) -> None:
-    """`planned` has the tokens that the run will take of each."""
+    """Raise ConfigError if the tokens that are planned for a source clearly exceed its `max_epochs`."""
 
     def excessive(suspects: list[Source], num_bytes: int) -> list[tuple[Source, float]]:
         found = zip(suspects, sizes.of(suspects, num_bytes, reader), strict=True)

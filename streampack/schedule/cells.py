@@ -16,7 +16,7 @@ from streampack.core.tokens import divide_up, offsets_of
 
 
 class Cells:
-    """`grids` has each source's columns and depth."""
+    """This numbers the cells of all sources, given the columns and the depth of each source's grid."""
 
     def __init__(self, grids: list[tuple[int, int]]) -> None:
         self.columns, self.depths = np.array(grids).T
@@ -28,12 +28,12 @@ class Cells:
         return int(self._firsts[-1])
 
     def lane_of(self, cell: int) -> tuple[int, int]:
-        """Its source, and its lane there."""
+        """Return a cell's source, and the number of its lane in that source."""
         source = int(self.sources[cell])
         return source, cell - int(self._firsts[source])
 
     def of_slots(self, sources: np.ndarray | int, steps: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:
-        """[steps, slots]: the cell that fills each."""
+        """Find the cell that fills each slot of each step, as [steps, slots]."""
         depths = self.depths[sources]
         columns = slots * self.columns[sources] // size
         lanes = columns * depths + steps[:, None] % depths
@@ -45,7 +45,7 @@ class Cells:
         return np.asarray(self._firsts[sources] + lanes)
 
     def rows_given(self, first_step: int, stop_step: int, size: int) -> np.ndarray:
-        """How many rows each cell of a lone grid gives in these steps."""
+        """Count the rows that each cell of a lone grid gives in these steps."""
         (columns,), (depth,) = self.columns, self.depths
         if size % columns:
             levels = np.arange(len(self) // gcd(len(self), size))
@@ -57,17 +57,17 @@ class Cells:
         return np.tile(num_steps * (size // columns), columns)
 
     def _column_range(self, share: int, num_shares: int) -> tuple[np.ndarray, np.ndarray]:
-        """For each grid, the columns that one of several equal shares of a step touches."""
+        """Find, for each grid, the columns that one of several equal shares of a step touches."""
         return self.columns * share // num_shares, divide_up(self.columns * (share + 1), num_shares)
 
     def of_share(self, share: int, num_shares: int) -> list[int]:
-        """Those that fill any slot of that share, such as a rank's."""
+        """List the cells that fill any slot of one equal share of a step, such as a rank's."""
         low, high = self._column_range(share, num_shares)
         firsts = (self._firsts[:-1] + low * self.depths).tolist()
         stops = (self._firsts[:-1] + high * self.depths).tolist()
         return [cell for first, stop in zip(firsts, stops, strict=True) for cell in range(first, stop)]
 
     def slots_around(self, share: int, num_shares: int, size: int) -> np.ndarray:
-        """All the slots that those cells fill, some of which may be in the shares beside it."""
+        """List all the slots that a share's cells fill, some of which may be in the shares beside it."""
         low, high = self._column_range(share, num_shares)
         return np.arange((low * size // self.columns).min(), divide_up(high * size, self.columns).max())

@@ -1,4 +1,4 @@
-"""A finite pass: every row of every lane exactly once, in the fewest steps.
+"""A finite pass gives every row of every lane exactly once, in the fewest steps.
 
 Each cell of the grid has a quota of rows. It reads its own lane first, as in an endless stream. The
 rows that other lanes have beyond their cells' quotas then fill what is left, in lane order, so only
@@ -20,7 +20,7 @@ Strides = list[int]  # the ticks in a row of each source
 
 
 class TickRange(NamedTuple):
-    """Some of one lane's ticks."""
+    """This is a run of one lane's ticks."""
 
     source: int
     lane: int
@@ -35,7 +35,7 @@ Queue = deque[TickRange]  # what a cell has still to read
 
 
 def _take(queue: Queue, num_rows: int, strides: Strides) -> Queue:
-    """Remove up to this many rows from the front."""
+    """Remove up to this many rows from the front of a queue, and return them."""
     taken = Queue()
     while queue and num_rows > 0:
         ticks = queue.popleft()
@@ -53,7 +53,7 @@ def _num_rows(queue: Queue, strides: Strides) -> int:
 
 
 class Pass:
-    """One grid of `cells` serves the `lanes` of all sources. At each shape, what is left is shared out anew."""
+    """A pass serves the lanes of all sources from one grid of cells. At each shape, it shares out anew what is left."""
 
     def __init__(
         self,
@@ -115,12 +115,12 @@ class Pass:
         return queue
 
     def is_filled(self, steps: np.ndarray | int, slots: np.ndarray, size: int) -> np.ndarray:
-        """The last step's rows are spread evenly over its slots, and so over the ranks of any topology."""
+        """Tell which slots have a row. The last step's rows are spread evenly over the ranks of any topology."""
         is_filled_at_last = slots * self._last_rows % size < self._last_rows
         return (steps < self._last_step) | ((steps == self._last_step) & is_filled_at_last)
 
     def ticks(self, step: int) -> np.ndarray:
-        """How many ticks each cell has given before `step`, while it reads its own lane of a lone source."""
+        """Count the ticks that each cell has given before `step`, while it reads its own lane of a lone source."""
         total = np.zeros(len(self.cells), np.int64)
         for shape, following in pairwise([*self._strides, None]):
             if shape is None or shape.step >= step:
@@ -130,7 +130,7 @@ class Pass:
         return total
 
     def is_on_own_lanes(self, step: int) -> bool:
-        """Whether all steps before this one are those of the endless stream."""
+        """Tell whether all steps before this one are those of the endless stream."""
         if len(self.counts) > 1 or len(self._lanes) > len(self.cells):
             return False
         own_ticks = np.zeros(len(self.cells), np.int64)
@@ -138,5 +138,5 @@ class Pass:
         return bool((self.ticks(step) <= own_ticks).all())
 
     def reads(self, shape: StepShape, step: int, cell: int, num_rows: int) -> list[TickRange]:
-        """Where the cell's next rows are, from `step` on."""
+        """Find the ticks that hold a cell's next rows, from `step` on."""
         return list(_take(self._queue_at(shape, step, cell), num_rows, self._strides[shape]))

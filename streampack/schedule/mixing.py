@@ -1,4 +1,4 @@
-"""Which source fills each slot of a step."""
+"""Choose which source fills each slot of a step."""
 
 import numpy as np
 
@@ -8,12 +8,12 @@ _STEP_SHIFT = 24  # leaves room for any slot's number
 
 
 def slot_numbers(steps: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    """One number for each slot of a run, to draw from."""
+    """Give each slot of a run a number of its own, to draw from."""
     return (steps << _STEP_SHIFT) + slots
 
 
 def rows_by_source(key: int, weights: np.ndarray, steps: np.ndarray, size: int) -> np.ndarray:
-    """[steps, sources]. Evenly spaced points on the weights give each source its share to within a row."""
+    """Count the rows as [steps, sources]. Evenly spaced points give each source its share to within a row."""
     edges = np.cumsum(weights, axis=1)
     totals = edges[:, -1:]
     offsets = keyed.spread(key, steps)[:, None]
@@ -23,7 +23,7 @@ def rows_by_source(key: int, weights: np.ndarray, steps: np.ndarray, size: int) 
 
 
 def sources_of_slots(key: int, rows: np.ndarray, steps: np.ndarray, size: int) -> np.ndarray:
-    """[steps, slots]: each step's rows, shuffled over its slots."""
+    """Shuffle each step's rows over its slots, and return their sources as [steps, slots]."""
     sources = np.tile(np.arange(rows.shape[1]), len(steps))
     in_order = np.repeat(sources, rows.ravel()).reshape(-1, size)
     order = np.argsort(keyed.hashes(key, slot_numbers(steps[:, None], np.arange(size))), axis=1)

@@ -1,4 +1,4 @@
-"""What a dataset is made of, and the state at which its stream begins."""
+"""Resolve a dataset's settings into its parts, and make the state at which its stream begins."""
 
 from functools import cached_property
 
@@ -29,7 +29,7 @@ _KEPT_EPOCHS = 32
 
 
 class Setup:
-    """All that is fixed when a dataset is constructed: its settings, its tokenizer and its opened sources."""
+    """A setup holds all that is fixed when a dataset is made: its settings, its tokenizer and its opened sources."""
 
     def __init__(self, config: Config, rank: int, world_size: int, threads: int) -> None:
         self.config = config
@@ -85,12 +85,12 @@ class Setup:
 
     @property
     def isolates_segments(self) -> bool:
-        """At any step."""
+        """This is true if, at any step, a row may hold several documents that must be kept apart."""
         packings = [self.config.packing, *(phase.packing for phase in self.config.phases if phase.packing)]
         return self.config.objective.isolates and not all(packing.has_one_document_a_row for packing in packings)
 
     def end_step(self, timeline: Timeline) -> int:
-        """Of an endless stream."""
+        """Find the step at which `steps` or `num_tokens` ends an endless stream."""
         return self.config.steps or timeline.step_after(self._num_tokens or 0)
 
     def reader(self) -> Reader:
@@ -102,11 +102,11 @@ class Setup:
         return Timeline(self.config, self.weights, state.shapes, state.step, skips)
 
     def stages(self, source: Source | None, timeline: Timeline) -> Stages:
-        """With no source, the stream's own, whose recipe builds the batches."""
+        """Return a source's stages. With no source, return the stream's own, whose recipe builds the batches."""
         return Stages(self._recipes, timeline, source.name if source else "", source.config if source else None)
 
     def lanes(self, state: State) -> list[Lanes]:
-        """Of each source."""
+        """Make the lanes of each source, for the epoch and the grids that a state has."""
         config, timeline, found = self.config, self.timeline(state), []
         for source in self.sources:
             grid = state.sources[source.name].grid
@@ -117,7 +117,7 @@ class Setup:
         return found
 
     def counted(self, lanes: Lanes) -> list[count.LaneCount]:
-        """The latest counts are kept at hand, since not every count can be cached on disk."""
+        """Count a source's lanes. The latest counts are kept at hand, since not every count can be cached on disk."""
         identity = f"{lanes.source.name} {count.identity(lanes)}"
         if identity not in self._counts:
             if len(self._counts) >= _KEPT_EPOCHS * len(self.sources):
@@ -138,11 +138,11 @@ class Setup:
         return found
 
     def fingerprint(self, timeline: Timeline, step: int, rows: int) -> dict[str, str]:
-        """What fixes the stream up to that moment, by the name of the setting to blame."""
+        """Describe what fixes the stream up to a moment, by the name of the setting to blame for a difference."""
         return {**self._fingerprint, fingerprints.PHASES: timeline.fingerprint(step, rows)}
 
     def overridden(self, timeline: Timeline, steps_begun: int) -> dict[str, float]:
-        """The settings that the phases which have begun have taken the place of."""
+        """Return the settings whose place has been taken by a phase that has begun."""
         config, begun = self.config, timeline.begun(steps_begun)
         found: dict[str, float] = {}
         if any(phase.weights for phase in begun):
@@ -153,7 +153,7 @@ class Setup:
         return found
 
     def check_phases(self, state: State) -> None:
-        """A phase may name what is gone only if it has begun. Until the stream starts, a state may yet say so."""
+        """Raise ConfigError if a phase that has not begun in this state names an unknown source or file."""
         names = [source.name for source in self.sources]
         for start, phase in self.timeline(state).phases:
             if start < state.steps_begun:
@@ -166,7 +166,7 @@ class Setup:
                     raise ConfigError(f"the phase at step {start:,} excludes {pattern!r}, which matches no file")
 
     def beginning(self, epoch: int = 0, like: State | None = None) -> State:
-        """The start of a pass. A pass that follows a resumed one keeps its global batch size."""
+        """Make the state at the start of a pass. A pass that follows a resumed one keeps its global batch size."""
         shape = self._first_shape
         if like and not self.config.phases:
             shape = like.shapes[-1]._replace(step=0)
@@ -181,7 +181,7 @@ class Setup:
         )
 
     def unstarted(self, source: Source, timeline: Timeline, step: int) -> SourceState:
-        """Of a source that joins the stream at this step."""
+        """Make the state of a source that joins the stream at this step."""
         weight = 1.0
         if not self.config.epochs:
             weight = float(timeline.largest_weights()[timeline.source_names.index(source.name)])

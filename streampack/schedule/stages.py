@@ -1,4 +1,4 @@
-"""Each source's recipe and filters at any step."""
+"""Find each source's recipe and filters at any step."""
 
 from bisect import bisect_right
 
@@ -11,7 +11,7 @@ from streampack.tokenize import Tokenizer
 
 
 class Recipes:
-    """Each is fitted once, however many sources and stages have it."""
+    """This fits each recipe once, however many sources and stages have it."""
 
     def __init__(self, config: Config, tokenizer: Tokenizer) -> None:
         self._config = config
@@ -26,7 +26,7 @@ class Recipes:
 
 
 class Stages:
-    """Of one source. Call it with a step."""
+    """Call this with a step to get one source's recipe and filters at that step."""
 
     def __init__(self, recipes: Recipes, timeline: Timeline, name: str, source: SourceConfig | None) -> None:
         self._recipes = recipes

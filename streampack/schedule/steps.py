@@ -1,4 +1,4 @@
-"""Which cell fills each slot of each step, and which of those slots are this process's.
+"""Plan which cell fills each slot of each step, and which of those slots are this process's.
 
 Steps are planned many at a time, so that the work on rows can be done an array at a time. Under a
 `row_order`, a plan is a whole window, even where only some of its steps are to be given.
@@ -25,7 +25,7 @@ _PLAN_GROWTH = 4  # the first plans are short, so that the first batch comes soo
 
 
 class Topology(NamedTuple):
-    """This process's place among the ranks, and what it takes at once."""
+    """A topology says where this process stands among the ranks, and how much it takes at once."""
 
     rank: int
     world_size: int
@@ -34,7 +34,7 @@ class Topology(NamedTuple):
 
 
 class Turn(NamedTuple):
-    """Under a plain DataLoader: of each `period` batches of a rank, this worker's is the one at `place`."""
+    """Of each `period` batches of a rank, a plain DataLoader's worker builds the one at `place`."""
 
     place: int
     period: int
@@ -42,7 +42,7 @@ class Turn(NamedTuple):
 
 @dataclass
 class StepPlan:
-    """Consecutive steps of one shape, over the slots of all the cells that this rank reads."""
+    """A plan covers consecutive steps of one shape, over the slots of all the cells that this rank reads."""
 
     step: int
     shape: StepShape
@@ -63,7 +63,7 @@ class StepPlan:
         return self.step + len(self.cells)
 
     def own_slots(self) -> tuple[np.ndarray, np.ndarray]:
-        """The step and the slot of each of this process's rows."""
+        """Return the step and the slot of each of this process's rows."""
         steps, slots = self.is_own.nonzero()
         return steps + self.step, slots + self.first_slot
 
@@ -87,7 +87,7 @@ class StepPlan:
 
 @dataclass
 class Schedule:
-    """From `first_step`, of which each rank has had `rows_done` rows, up to `end_step`."""
+    """A schedule plans the steps from `first_step`, of which each rank has had `rows_done` rows, to `end_step`."""
 
     timeline: Timeline
     cells: Cells
@@ -105,7 +105,7 @@ class Schedule:
         self.own_cells = self.cells.of_share(self.topology.rank, self.topology.world_size)
 
     def num_batches(self, from_beginning: bool = False) -> int:
-        """On this rank."""
+        """Count the batches that this rank has left, or all of its batches if `from_beginning` is true."""
         first_step = 0 if from_beginning else self.first_step
         rows = self.timeline.count_rows(first_step, self.end_step) // self.topology.world_size
         if not from_beginning and first_step < self.end_step and not self.timeline.is_skipped(first_step):
@@ -169,7 +169,7 @@ class Schedule:
         return min(max(_PLAN_TOKENS, _ROWS_PER_CELL * len(self.own_cells) * shape.seq_len), _MOST_PLAN_TOKENS)
 
     def _cells_of(self, steps: np.ndarray, slots: np.ndarray, size: int, rows: np.ndarray) -> np.ndarray:
-        """This is where a row gets its slot."""
+        """Choose the cell that fills each slot of these steps."""
         if self.finite:
             cells = self.cells.of_slots(0, steps, slots, size)
             return np.where(self.finite.is_filled(steps[:, None], slots, size), cells, len(self.cells))

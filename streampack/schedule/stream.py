@@ -1,4 +1,4 @@
-"""A stream from some state on: its lanes, its schedule, and the state at any later moment."""
+"""A stream starts at some state. It has lanes and a schedule, and can tell the state at any later moment."""
 
 import numpy as np
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from streampack.schedule.windows import cursor_step, open_window
 
 
 class Stream:
-    """It never changes: to move, make another from another state."""
+    """A stream never changes. To move to another position, make another stream from another state."""
 
     def __init__(self, setup: Setup, start: State) -> None:
         config, topology = setup.config, setup.topology
@@ -65,19 +65,19 @@ class Stream:
         return self.timeline.shape(step).global_batch_size // self.topology.world_size
 
     def recipe_at(self, step: int) -> Recipe:
-        """The stream's own, which builds the batches."""
+        """Return the stream's own recipe at a step, which is the one that builds the batches."""
         return self._stages(step).recipe
 
     def _strides_at(self, step: int) -> Strides:
         return [lanes.stage_at(step).recipe.ticks_per_row for lanes in self.lanes]
 
     def changes(self, cell: int, plan: StepPlan) -> tuple[Change, ...]:
-        """The stages that have begun in a cell's lane, up to this plan."""
+        """List the stages that have begun in a cell's lane, up to this plan."""
         later = (Change(stage, int(ticks[cell])) for stage, ticks in plan.changes.items())
         return (*self.first_changes.get(cell, ()), *later)
 
     def total_tokens(self, state: State) -> list[int]:
-        """That each source has given on all ranks since the run began, with their padding."""
+        """Count the tokens, with padding, that each source has given on all ranks since the run began."""
         if len(self.lanes) == 1:
             return [self.timeline.tokens_before(state.step)]
         return [state.tokens.get(name, 0) for name in self.timeline.source_names]
@@ -123,7 +123,7 @@ class Stream:
         return found
 
     def sharing(self) -> float:
-        """How many ranks read and tokenize a row, on average."""
+        """Work out how many ranks read and tokenize a row, on average."""
         world_size = self.topology.world_size
         factors = np.array([sharing(columns, world_size) for columns in self.schedule.cells.columns])
         if self.finite:
@@ -134,7 +134,11 @@ class Stream:
     def state_at(
         self, step: int, rows: int, ticks: np.ndarray, starts: dict[int, SliceStart], plan: StepPlan | None = None
     ) -> State:
-        """`ticks` are the cells' at the step's `cursor_step`, and `starts` at or before them. `plan` reaches it."""
+        """Make the state at which each rank has had `rows` of `step`.
+
+        The cells stand at `ticks` as of the step's `cursor_step`, and `starts` lie at or before those.
+        `plan` is the one that reaches the step.
+        """
         setup, timeline = self.setup, self.timeline
         state = replace(
             self.start,

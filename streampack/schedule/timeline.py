@@ -1,4 +1,4 @@
-"""What changes with the step: its shape, the sources' weights, the order of its rows, and whether it is passed over."""
+"""The timeline gives each step's shape, weights and order of rows, and says whether the step is passed over."""
 
 from bisect import bisect_right
 from itertools import pairwise
@@ -28,7 +28,7 @@ class StepShape(NamedTuple):
 
 
 class Timeline:
-    """The settings and their phases, as a function of the step."""
+    """A timeline gives the settings and their phases as a function of the step."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Timeline:
         step: int,
         skips: list[tuple[int, int]],
     ) -> None:
-        """`history` is what the run has done before `step`. From there on, the settings rule."""
+        """Take the shapes before `step` from the run's `history`, and those from there on from the settings."""
         self.skips = sorted(set(skips))
         self.shapes = [shape for shape in history if shape.step < step]
         self._add_shape(StepShape(step, config.global_batch_size or history[-1].global_batch_size, config.seq_len))
@@ -93,7 +93,7 @@ class Timeline:
         return filters_of(self.begun(step + 1), source)
 
     def tokens_before(self, step: int) -> int:
-        """That the rows have had room for."""
+        """Count the tokens that the rows of all steps before this one have had room for."""
         stops = [*(shape.step for shape in self.shapes[1:]), step]
         lengths = (max(0, min(stop, step) - shape.step) for shape, stop in zip(self.shapes, stops, strict=True))
         return sum(
@@ -101,7 +101,7 @@ class Timeline:
         )
 
     def planned_tokens(self, end_step: int) -> np.ndarray:
-        """By source, over the whole run. Steps that are skipped use up rows too."""
+        """Count the tokens that the whole run takes of each source. Steps that are skipped use up rows too."""
         edges = {0, end_step, *(shape.step for shape in self.shapes)}
         for start, phase in self.phases:
             edges.update((start, start + phase.ramp_steps))
@@ -126,7 +126,7 @@ class Timeline:
         return [self.shape(step), *(shape for shape in self.shapes if shape.step > step)]
 
     def step_after(self, num_tokens: int) -> int:
-        """The first step before which the rows have had room for at least this many tokens."""
+        """Find the first step before which the rows have had room for at least this many tokens."""
         for shape, following in pairwise([*self.shapes, None]):
             assert shape is not None
             per_step = shape.global_batch_size * shape.seq_len
@@ -140,7 +140,7 @@ class Timeline:
         return any(first <= step <= last for first, last in self.skips)
 
     def next_change(self, step: int, end: int) -> int:
-        """The next step at which the shape, the stage or the row order changes, or skipping starts or stops."""
+        """Find the next step at which the shape, the stage or the row order changes, or skipping starts or stops."""
         edges = list(self.edges)
         for first, last in self.skips:
             edges += (first, last + 1)
@@ -160,7 +160,7 @@ class Timeline:
         return found / found.sum()
 
     def weights(self, steps: np.ndarray) -> np.ndarray:
-        """[steps, sources], each row adding up to 1."""
+        """Return the sources' weights as [steps, sources], where each step's add up to 1."""
         weights = np.tile(self._first_weights, (len(steps), 1))
         for start, phase in self.phases:
             if phase.weights is None:
@@ -177,7 +177,7 @@ class Timeline:
         return keyed.digest(self.source_names, self.weights(np.array([step])).tolist())
 
     def fingerprint(self, step: int, rows: int) -> str:
-        """Of the phases that have begun, once each rank has had `rows` of `step`. The others may change."""
+        """Digest the phases that have begun once each rank has had `rows` of `step`. The others may still change."""
         steps_begun = step + 1 if rows else step
         begun = []
         for start, phase in self.phases:
@@ -203,6 +203,6 @@ def _conditions_identity(where: Conditions | dict[str, Conditions] | None) -> ob
 
 
 def filters_of(phases: list[Phase], source: str) -> Filters:
-    """Each phase adds to what those before it leave out."""
+    """Collect a source's filters from these phases, each of which adds to what those before it leave out."""
     excluded = [pattern for phase in phases for pattern in phase.excluded]
     return Filters(excluded, [condition for phase in phases for condition in phase.conditions(source)])

@@ -18,7 +18,7 @@ WINDOW_STEPS = 64  # saved states depend on it
 
 
 class OpenWindow(NamedTuple):
-    """A window of which some rows have been given, and some have not."""
+    """An open window is one of which some rows have been given, and some have not."""
 
     start: int
     stop: int
