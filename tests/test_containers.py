@@ -50,10 +50,10 @@ def with_shared_memory(monkeypatch, free):
 
 
 @pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="shared memory is not a folder here")
-def test_workers_do_with_little_shared_memory_and_say_when_there_is_none(shards, monkeypatch):
+def test_workers_do_with_little_shared_memory_and_say_when_there_is_none(shards, monkeypatch, caplog):
     expected = [plain(batch) for batch in dataset(shards, steps=9)]
     with_shared_memory(monkeypatch, 4 << 20)
-    assert [plain(batch) for batch in dataset(shards, steps=9).loader(2)] == expected
+    assert [plain(batch) for batch in dataset(shards, steps=9).loader(2)] == expected and "/dev/shm" in caplog.text
     with_shared_memory(monkeypatch, 0)
     data = dataset(shards, steps=9)
     assert [plain(batch) for batch in data.loader()] == expected

@@ -55,7 +55,7 @@ class Loader:
         return (batch.pin_memory() for batch in batches) if self._pin_memory else batches
 
     def _while_latest(self, batches: Any, number: int) -> Iterator[Batch]:
-        """Give the batches until a later iteration takes over the workers."""
+        """Give the batches until a later iteration takes over the workers' shared memory, which holds their rows."""
         with closing(batches):
             while number == self._num_iterations:
                 batch = next(batches, None)

@@ -1,16 +1,13 @@
 """A dataset reaches its copies in DataLoader workers through shared memory, since they see nothing else change."""
 
-import os
-import shutil
-
 import msgspec
 import numpy as np
 import torch
 
-from streampack.errors import ConfigError, StateError
+from streampack.errors import StateError
+from streampack.runtime.shared_memory import lack_of_shared_memory, try_to_share
 from streampack.schedule.state import State
 
-_SHARED_FOLDER = "/dev/shm"
 _HEADER_BYTES = 32
 _CURSOR_BYTES = 128
 _SPARE_BYTES = 1 << 20  # for a state that has more lanes than the dataset began with
@@ -30,7 +27,7 @@ class Mailbox:
 
     def __setstate__(self, memory: torch.Tensor | np.ndarray) -> None:
         self._memory = torch.as_tensor(memory)
-        self._is_shared = isinstance(memory, torch.Tensor) and _try_to_share(memory)
+        self._is_shared = isinstance(memory, torch.Tensor) and try_to_share(memory)
         self._header = memoryview(self._memory.numpy()[:_HEADER_BYTES]).cast("Q")
 
     def require_shared(self) -> None:
@@ -71,23 +68,3 @@ class Mailbox:
     def read(self) -> State:
         data = self._memory.numpy()[_HEADER_BYTES : _HEADER_BYTES + self._header[_SIZE]]
         return msgspec.msgpack.decode(data.tobytes(), type=State)
-
-
-def _try_to_share(tensor: torch.Tensor) -> bool:
-    """Move a tensor to shared memory, if that leaves as much again for the node's other ranks and for torch."""
-    # An older torch would take more than there is, and die of a bus error when it is touched.
-    is_full = os.path.isdir(_SHARED_FOLDER) and shutil.disk_usage(_SHARED_FOLDER).free < 2 * tensor.nbytes
-    if is_full and not tensor.is_shared():
-        return False
-    try:
-        tensor.share_memory_()
-    except RuntimeError:
-        return False
-    return True
-
-
-def lack_of_shared_memory() -> ConfigError:
-    return ConfigError(
-        "workers need a few MB of shared memory, and /dev/shm has no room. Make it larger, as with Docker's "
-        "`--shm-size=1g`, or use num_workers=0, which needs none."
-    )
