@@ -9,9 +9,8 @@ from tqdm import tqdm
 from streampack.cli.settings import ENDLESS, read_settings
 from streampack.cli.terminal import report
 from streampack.dataset import PackedDataset, playhead_of
+from streampack.delivery.progress import TIMED_STAGES
 from streampack.inspection import advice
-
-_STAGES = ("read", "tokenize", "pack")
 
 
 def run(arguments: Namespace) -> None:
@@ -39,7 +38,7 @@ def run(arguments: Namespace) -> None:
 
 
 def stage_shares(stats: dict[str, Any], seconds: float) -> dict[str, float]:
-    shares = {stage: stats[f"{stage}_seconds"] / seconds for stage in _STAGES}
+    shares = {stage: stats[f"{stage}_seconds"] / seconds for stage in TIMED_STAGES}
     return {stage: round(share, 3) for stage, share in {**shares, "batch": 1 - sum(shares.values())}.items()}
 
 

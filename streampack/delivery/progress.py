@@ -13,6 +13,8 @@ from streampack.delivery.produce import LaneRows
 from streampack.schedule.state import State
 from streampack.schedule.stream import Stream
 
+TIMED_STAGES = ("read", "tokenize", "pack")
+
 
 class Counts(TypedDict):
     """These counts tell what was delivered, what became of the records that were read, and what `overflow` did."""
@@ -121,7 +123,7 @@ class Progress:
         for name in ("bytes_read", "retries", "cache_hits"):
             stats[name] = self._storage[name]
         stats["wait_seconds"] = self._wait_seconds
-        for stage in ("read", "tokenize", "pack"):
+        for stage in TIMED_STAGES:
             stats[f"{stage}_seconds"] = self._storage[stage] / 1e9
         return cast(Stats, {**stats, "sources": sources})
 

@@ -61,8 +61,7 @@ def _replayed(stream: Stream, step: int) -> Stream:
     with setup.reader() as reader, Bar(f"replaying to step {step:,}", total, "") as bar:
 
         def replay(cell: int) -> SliceStart:
-            changes = stream.changes(cell, plan) if plan else stream.first_changes.get(cell, ())
-            return _slice_before(stream, cell, int(ticks[cell]), changes, reader, bar)
+            return _slice_before(stream, cell, int(ticks[cell]), stream.changes(cell, plan), reader, bar)
 
         starts = reader.map(replay, cells, setup.topology.threads)
     return Stream(setup, stream.state_at(step, 0, ticks, dict(zip(cells, starts, strict=True)), plan))

@@ -53,15 +53,13 @@ def confirm_position(rank: int, world_size: int) -> None:
 
 def gather(value: Any, group: Any, world_size: int) -> list[Any]:
     """Collect every rank's value as JSON, since `all_gather_object` would unpickle what other machines send."""
-    if not is_distributed():
-        if world_size > 1:
-            raise StateError(
-                "`gather_state_dict` needs torch.distributed. Without it, save each rank's `state_dict()` and "
-                "pass the list of them to `load_state_dict`."
-            )
-        return [value]
     if world_size == 1:
         return [value]
+    if not is_distributed():
+        raise StateError(
+            "`gather_state_dict` needs torch.distributed. Without it, save each rank's `state_dict()` and "
+            "pass the list of them to `load_state_dict`."
+        )
     device = "cpu" if "gloo" in dist.get_backend(group) else torch.accelerator.current_accelerator()
     data = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8).to(device)
     longest = torch.tensor(len(data), device=device)

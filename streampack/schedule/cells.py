@@ -22,7 +22,6 @@ class Cells:
         self.columns, self.depths = np.array(grids).T
         self._firsts = offsets_of(self.columns * self.depths)  # each grid's first cell
         self.sources = np.repeat(np.arange(len(grids)), self.columns * self.depths)  # of each cell
-        self._distinct_columns = {columns for columns, _ in grids}
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
@@ -37,7 +36,7 @@ class Cells:
         depths = self.depths[sources]
         columns = slots * self.columns[sources] // size
         lanes = columns * depths + steps[:, None] % depths
-        if any(size % own for own in self._distinct_columns):
+        if (size % self.columns).any():
             num_lanes = self.columns[sources] * depths
             period = num_lanes // np.gcd(num_lanes, size)
             in_rotation = (slots * period + steps[:, None] % period) * num_lanes // (size * period)

@@ -1,7 +1,5 @@
 """Resolve a dataset's settings into its parts, and make the state at which its stream begins."""
 
-from functools import cached_property
-
 from msgspec.structs import replace
 
 from streampack.config import Config, SourceConfig
@@ -126,8 +124,8 @@ class Setup:
                 self._counts[identity] = count.counted(lanes, self.topology.threads, reader)
         return self._counts[identity]
 
-    @cached_property
-    def _fingerprint(self) -> dict[str, str]:
+    def fingerprint(self, timeline: Timeline, step: int, rows: int) -> dict[str, str]:
+        """Describe what fixes the stream up to a moment, by the name of the setting to blame for a difference."""
         config = self.config
         found = {fingerprints.SEED: str(config.seed), fingerprints.SHUFFLE: str(config.shuffle)}
         found.update(self.recipe.fingerprint)
@@ -135,11 +133,8 @@ class Setup:
             found[fingerprints.KIND_OF_END] = str(bool(config.epochs))
         if config.row_order != "stream":
             found[fingerprints.ROW_ORDER] = config.row_order
+        found[fingerprints.PHASES] = timeline.fingerprint(step, rows)
         return found
-
-    def fingerprint(self, timeline: Timeline, step: int, rows: int) -> dict[str, str]:
-        """Describe what fixes the stream up to a moment, by the name of the setting to blame for a difference."""
-        return {**self._fingerprint, fingerprints.PHASES: timeline.fingerprint(step, rows)}
 
     def overridden(self, timeline: Timeline, steps_begun: int) -> dict[str, float]:
         """Return the settings whose place has been taken by a phase that has begun."""

@@ -64,8 +64,7 @@ class StepPlan:
 
     def own_slots(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the step and the slot of each of this process's rows."""
-        steps, slots = self.is_own.nonzero()
-        return steps + self.step, slots + self.first_slot
+        return self.steps_and_slots(np.flatnonzero(self.is_own))
 
     def places_by_cell(self) -> list[np.ndarray]:
         """List the places that each cell fills, in order. A place is an index into the flattened `cells`."""

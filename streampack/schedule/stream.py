@@ -71,9 +71,10 @@ class Stream:
     def _strides_at(self, step: int) -> Strides:
         return [lanes.stage_at(step).recipe.ticks_per_row for lanes in self.lanes]
 
-    def changes(self, cell: int, plan: StepPlan) -> tuple[Change, ...]:
-        """List the stages that have begun in a cell's lane, up to this plan."""
-        later = (Change(stage, int(ticks[cell])) for stage, ticks in plan.changes.items())
+    def changes(self, cell: int, plan: StepPlan | None) -> tuple[Change, ...]:
+        """List the stages that have begun in a cell's lane, up to this plan or else up to the stream's start."""
+        since_start = plan.changes if plan else {}
+        later = (Change(stage, int(ticks[cell])) for stage, ticks in since_start.items())
         return (*self.first_changes.get(cell, ()), *later)
 
     def total_tokens(self, state: State) -> list[int]:
@@ -167,7 +168,7 @@ class Stream:
                     continue
                 tick = int(ticks[cell])
                 start = self.finite.counts[source][lane].start_before(tick) if self.finite else starts[cell]
-                changes = self.changes(cell, plan) if plan else self.first_changes.get(cell, ())
+                changes = self.changes(cell, plan)
                 pending = tuple(one for one in changes if start.packed_in < one.stage < standing_step)
                 cursors[source].append(Cursor(lane, start, tick - start.tick, pending))
         for lanes, own in zip(self.lanes, cursors, strict=True):
