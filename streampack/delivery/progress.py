@@ -128,7 +128,7 @@ class Progress:
         return cast(Stats, {**stats, "sources": sources})
 
     def _add_empty_lanes(self, totals: list[Counter[str]]) -> None:
-        """A finite pass never reads a lane that has no rows, so rank 0 counts what was in it."""
+        """On rank 0, count what was in the lanes that have no rows, since a finite pass never reads those."""
         finite = self.stream.finite
         if finite is None or self.stream.topology.rank:
             return

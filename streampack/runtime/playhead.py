@@ -40,7 +40,7 @@ _running: weakref.WeakSet[Generator[Batch]] = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    """An iterator that a script still holds would be closed later, when the modules that it needs are gone."""
+    """Close the iterators that a script still holds at exit, before the modules that they need are gone."""
     for batches in list(_running):
         with suppress(ValueError):  # another thread is inside it
             batches.close()
