@@ -1,4 +1,4 @@
-"""`streampack bench`: time a config, stage by stage."""
+"""`streampack bench` times a config, stage by stage."""
 
 from argparse import Namespace
 from time import perf_counter
@@ -9,9 +9,8 @@ from tqdm import tqdm
 from streampack.cli.settings import ENDLESS, read_settings
 from streampack.cli.terminal import report
 from streampack.dataset import PackedDataset, playhead_of
+from streampack.delivery.progress import TIMED_STAGES
 from streampack.inspection import advice
-
-_STAGES = ("read", "tokenize", "pack")
 
 
 def run(arguments: Namespace) -> None:
@@ -28,7 +27,7 @@ def run(arguments: Namespace) -> None:
     figures = {
         "tokens_per_second": round(timing["tokens"] / timing["seconds"]),
         "first_batch_seconds": round(timing["first_batch_seconds"], 3),
-        "threads": stream.setup.topology.threads,
+        "threads": stream.topology.threads,
         "engine": dataset.tokenizer.engine,
         "epochs_begun": max(source["epochs"] for source in timing["sources"].values()),
         "share_of_time": shares,
@@ -39,7 +38,7 @@ def run(arguments: Namespace) -> None:
 
 
 def stage_shares(stats: dict[str, Any], seconds: float) -> dict[str, float]:
-    shares = {stage: stats[f"{stage}_seconds"] / seconds for stage in _STAGES}
+    shares = {stage: stats[f"{stage}_seconds"] / seconds for stage in TIMED_STAGES}
     return {stage: round(share, 3) for stage, share in {**shares, "batch": 1 - sum(shares.values())}.items()}
 
 

@@ -23,7 +23,7 @@ EMPTY = -1  # the source of an empty row
 
 @dataclass(slots=True)
 class Delivery:
-    """This process's rows of one plan: a whole number of batches."""
+    """A delivery holds this process's rows of one plan, which make a whole number of batches."""
 
     stream: Stream
     plan: StepPlan
@@ -35,7 +35,7 @@ class Delivery:
     starts: dict[int, list[SliceStart]]  # by cell, of the slices that the plan read
 
     def state_after(self, num_rows: int) -> State:
-        per_rank = self.plan.shape.global_batch_size // self.stream.setup.topology.world_size
+        per_rank = self.stream.rows_per_rank(self.plan.step)
         step = int(self.steps[num_rows - 1])
         rows_done = int(self.slots[num_rows - 1]) % per_rank + 1
         return self.state_at(step + 1) if rows_done == per_rank else self.state_at(step, rows_done)
@@ -50,12 +50,11 @@ class Delivery:
 
 
 def row_keys(stream: Stream, steps: np.ndarray, slots: np.ndarray) -> np.ndarray:
-    key = keyed.key(stream.setup.config.seed, stream.start.epoch, "rows")
-    return keyed.hashes(key, slot_numbers(steps, slots))
+    return keyed.hashes(stream.key("rows"), slot_numbers(steps, slots))
 
 
 def deliveries(stream: Stream, produced: Iterator[list[LaneRows]], turn: Turn | None = None) -> Iterator[Delivery]:
-    """`produced` has, for each plan, what each producer read for it."""
+    """Yield a delivery for each plan that has rows for this process, from what the producers read for it."""
     starts_before = stream.first_starts
     for plan in stream.schedule.plans(turn):
         arrived = next(produced)
@@ -69,13 +68,12 @@ def deliveries(stream: Stream, produced: Iterator[list[LaneRows]], turn: Turn | 
 
 
 def _in_slot_order(arrived: list[LaneRows], num_rows: int, spec: RowSpec) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's source, and the rows."""
+    """Merge the producers' rows into one array in slot order, and return each row's source with it."""
     placed = [some for found in arrived for some in found.placed]
     sources = np.full(num_rows, EMPTY)
     tokens = np.empty((num_rows, spec.width), placed[0].rows.dtype if placed else np.uint32)  # wider in a trace
     for some in placed:
         sources[some.indices] = some.source
         tokens[some.indices] = some.rows
-    if sum(len(some.indices) for some in placed) < num_rows:
-        tokens[sources == EMPTY] = spec.padding_segment(spec.width, tokens.dtype)
+    tokens[sources == EMPTY] = spec.padding_segment(spec.width, tokens.dtype)
     return sources, tokens

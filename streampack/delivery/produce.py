@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from streampack.core import keyed
 from streampack.delivery.row_order import attention_costs, destinations
 from streampack.errors import DataError, StreampackError
 from streampack.lanes.cursor import SliceStart
@@ -23,7 +22,7 @@ _NOT_OURS = -1
 
 
 class PlacedRows(NamedTuple):
-    """Rows of one source, and the index of each among this process's rows of the plan."""
+    """These rows are of one source, and each has its index among this process's rows of the plan."""
 
     source: int
     indices: np.ndarray
@@ -32,7 +31,7 @@ class PlacedRows(NamedTuple):
 
 @dataclass
 class LaneRows:
-    """What one producer read from its lanes for one plan."""
+    """This is what one producer read from its lanes for one plan."""
 
     placed: list[PlacedRows] = field(default_factory=list)
     starts: dict[int, list[SliceStart]] = field(default_factory=dict)  # by cell, of the slices that were read
@@ -50,7 +49,7 @@ class _Read(NamedTuple):
 
 
 class Producer:
-    """Runs the lanes of some cells."""
+    """A producer runs the lanes of some cells, and reads their rows of each plan."""
 
     def __init__(self, stream: Stream, cells: list[int], reader: Reader) -> None:
         self._stream = stream
@@ -76,7 +75,7 @@ class Producer:
             raise
 
     def _close_lanes(self, plan: StepPlan) -> None:
-        """What they hold was packed before they knew of the new stage."""
+        """Close the open lanes as a new stage begins, since what they hold was packed by the old stage's rules."""
         for cell, (_, lane) in self._open.items():
             if start := lane.start_before(int(plan.ticks[cell])):
                 self._starts[cell] = start
@@ -85,7 +84,6 @@ class Producer:
 
     def _read_all(self, plan: StepPlan) -> LaneRows:
         found = LaneRows()
-        are_all_ours = plan.is_own.all()
         is_own = plan.is_own.ravel()
         # The index of each place among this process's rows. A lane that ranks share fills others' places too.
         by_place = np.where(is_own, np.cumsum(is_own) - 1, _NOT_OURS)
@@ -94,7 +92,7 @@ class Producer:
             indices = by_place[self._ordered_places(read, plan, rows, slices)]
             for used in slices:
                 self._note(used, read, plan, indices, found)
-            if not are_all_ours and indices.min() == _NOT_OURS:
+            if indices.min() == _NOT_OURS:
                 is_ours = indices != _NOT_OURS
                 rows, indices = rows[is_ours], indices[is_ours]
             found.placed.append(PlacedRows(read.ticks.source, indices, rows))
@@ -126,7 +124,7 @@ class Producer:
         return [TickRange(source, lane, start, start + num_rows * int(plan.strides[cell]))]
 
     def _lane(self, cell: int, ticks: TickRange, plan: StepPlan) -> OpenLane:
-        """The one that the cell has open, unless opening another is the shorter way to these ticks."""
+        """Return the cell's open lane, or open it anew if that is the shorter way to the wanted ticks."""
         stream = self._stream
         if stream.finite:
             start = stream.finite.counts[ticks.source][ticks.lane].start_before(ticks.start)
@@ -177,9 +175,8 @@ class Producer:
         last_slices = np.searchsorted([one.start.tick for one in slices], np.minimum(stops, read.ticks.stop)) - 1
         epochs = np.array([one.start.epoch for one in slices])[last_slices]
         costs = attention_costs(rows[:, : plan.shape.seq_len]) if row_order == "balanced" else np.zeros(len(rows))
-        key = keyed.key(stream.setup.config.seed, stream.start.epoch, "row order")
         steps, slots = plan.steps_and_slots(read.places)
-        return read.places[destinations(key, steps, slots, epochs, costs)]
+        return read.places[destinations(stream.key("row order"), steps, slots, epochs, costs)]
 
     def _note(self, used: Slice, read: _Read, plan: StepPlan, indices: np.ndarray, found: LaneRows) -> None:
         source, epoch = read.ticks.source, used.start.epoch

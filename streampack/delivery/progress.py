@@ -1,4 +1,4 @@
-"""How far the trainer has got in one iteration, and the counts so far."""
+"""Follow how far the trainer has got in one iteration, and keep its counts."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,9 +13,11 @@ from streampack.delivery.produce import LaneRows
 from streampack.schedule.state import State
 from streampack.schedule.stream import Stream
 
+TIMED_STAGES = ("read", "tokenize", "pack")
+
 
 class Counts(TypedDict):
-    """What was delivered, what was read and what became of it, and the work of `overflow`."""
+    """These counts tell what was delivered, what became of the records that were read, and what `overflow` did."""
 
     rows: int
     tokens: int
@@ -40,7 +42,7 @@ class SourceStats(Counts):
 
 
 class Stats(Counts):
-    """One rank's counts since `iter`. docs/settings.md says what each is."""
+    """These are one rank's counts since its iteration began. docs/settings.md says what each is."""
 
     padding_tokens: int
     bytes_read: int
@@ -54,7 +56,7 @@ class Stats(Counts):
 
 
 class Progress:
-    """Counts are added up a delivery at a time, which costs far less than a batch at a time."""
+    """Progress follows one iteration. It adds up counts a delivery at a time, which is cheaper than by the batch."""
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
@@ -68,7 +70,7 @@ class Progress:
         self._storage = Counter[str]()
 
     def watching(self, produced: Iterator[list[LaneRows]]) -> Iterator[list[LaneRows]]:
-        """The same, with the waits and the producers' counts noted."""
+        """Pass on what the producers read, and note their counts and the time spent waiting for them."""
         while True:
             began = perf_counter()
             arrived = next(produced)
@@ -82,14 +84,13 @@ class Progress:
             yield arrived
 
     def give(self, delivery: Delivery, num_rows: int, shape: tuple[int, ...]) -> None:
-        """With a batch of this shape, the trainer has now had this many of the delivery's rows."""
+        """Note that the trainer got a batch of this shape, and has now had `num_rows` of the delivery's rows."""
         batch_size, width = shape
         if delivery is not self._delivery:
             self._add_given(self._counts)
             self._delivery, self._width = delivery, 0
         self._num_rows = num_rows
-        if width > self._width:
-            self._width = width
+        self._width = max(self._width, width)
         self._capacity += batch_size * width
 
     def _add_given(self, totals: list[Counter[str]]) -> None:
@@ -122,14 +123,14 @@ class Progress:
         for name in ("bytes_read", "retries", "cache_hits"):
             stats[name] = self._storage[name]
         stats["wait_seconds"] = self._wait_seconds
-        for stage in ("read", "tokenize", "pack"):
+        for stage in TIMED_STAGES:
             stats[f"{stage}_seconds"] = self._storage[stage] / 1e9
         return cast(Stats, {**stats, "sources": sources})
 
     def _add_empty_lanes(self, totals: list[Counter[str]]) -> None:
-        """A finite pass never reads a lane that has no rows, so rank 0 counts what was in it."""
+        """On rank 0, count what was in the lanes that have no rows, since a finite pass never reads those."""
         finite = self.stream.finite
-        if finite is None or self.stream.setup.topology.rank:
+        if finite is None or self.stream.topology.rank:
             return
         for counts, lanes in zip(totals, finite.counts, strict=True):
             for lane in lanes:

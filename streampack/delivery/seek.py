@@ -17,7 +17,7 @@ from streampack.storage import Reader
 
 
 def sought(stream: Stream, latest: State, step: int) -> Stream:
-    """`latest` is the furthest state at hand, which saves replaying from the start."""
+    """Return the stream that starts at `step`. An endless one is replayed from `latest`, if that is no later."""
     setup, end_step = stream.setup, stream.schedule.end_step
     if not 0 <= step <= end_step:
         raise StateError(f"there is no step {step:,}: the stream has {end_step:,} steps")
@@ -29,13 +29,13 @@ def sought(stream: Stream, latest: State, step: int) -> Stream:
 
 
 def first_step(stream: Stream) -> list[Delivery]:
-    """The rows of the step at which a stream starts."""
+    """Read the rows of the step at which a stream starts."""
     step, end_step = stream.start.step, stream.schedule.end_step
     if step >= end_step or stream.timeline.is_skipped(step):
         raise StateError(f"step {step:,} is in `skip_steps`, or past the last of the stream's {end_step:,}")
     one_step = copy(stream)
     one_step.schedule = replace_field(stream.schedule, end_step=step + 1)
-    with threads.running(one_step, stream.setup.topology.threads) as produced:
+    with threads.running(one_step, stream.topology.threads) as produced:
         return list(deliveries(one_step, produced))
 
 
@@ -61,8 +61,7 @@ def _replayed(stream: Stream, step: int) -> Stream:
     with setup.reader() as reader, Bar(f"replaying to step {step:,}", total, "") as bar:
 
         def replay(cell: int) -> SliceStart:
-            changes = stream.changes(cell, plan) if plan else stream.first_changes.get(cell, ())
-            return _slice_before(stream, cell, int(ticks[cell]), changes, reader, bar)
+            return _slice_before(stream, cell, int(ticks[cell]), stream.changes(cell, plan), reader, bar)
 
         starts = reader.map(replay, cells, setup.topology.threads)
     return Stream(setup, stream.state_at(step, 0, ticks, dict(zip(cells, starts, strict=True)), plan))

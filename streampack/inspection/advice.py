@@ -1,4 +1,4 @@
-"""How a stream will run, and what would make it run better: for the log, and for `streampack bench`."""
+"""Say how a stream will run and what would make it run better, in the log and for `streampack bench`."""
 
 import logging
 import shlex
@@ -18,7 +18,7 @@ _MANY_EPOCHS = 4  # beyond which repeating text is known to teach less
 
 
 def log_summary(stream: Stream) -> None:
-    topology, tokenizer = stream.setup.topology, stream.setup.tokenizer
+    topology, tokenizer = stream.topology, stream.setup.tokenizer
     grids = ", ".join(f"{lanes.grid.columns} x {lanes.grid.depth}" for lanes in stream.lanes)
     level = logging.WARNING if tokenizer.hint and topology.rank == 0 else logging.INFO
     log.log(level, "tokenizing with %s%s", tokenizer.engine, f"; {tokenizer.hint}" if tokenizer.hint else "")
@@ -31,12 +31,12 @@ def log_summary(stream: Stream) -> None:
 
 
 def _log_epochs(stream: Stream) -> None:
-    """A source is sampled only if the run may take much of it, or if it is filtered."""
+    """Log the planned epochs. A source is sampled only if the run may take much of it, or if it is filtered."""
     setup = stream.setup
     is_mix = len(setup.sources) > 1
     if not (is_mix or log.isEnabledFor(logging.INFO)):
         return
-    planned = setup.planned_tokens()
+    planned = setup.planned_tokens
     sizes = {source.name: unsampled_size(source) for source in setup.sources}
     doubtful = [
         source
@@ -69,7 +69,7 @@ def on_speed(stream: Stream, slowest_stage: str) -> str:
 
 
 def _on_lanes(stream: Stream, most_sharing: float) -> str:
-    """Nothing if they are as good as they can be."""
+    """Say what is wrong with the lanes and how to mend it, or return an empty text if nothing is."""
     raw = [lanes for lanes in stream.lanes if lanes.shuffle and _is_raw(lanes)]
     coarse = [lanes for lanes in raw if _is_coarse(lanes)]
     problems = []
@@ -81,7 +81,7 @@ def _on_lanes(stream: Stream, most_sharing: float) -> str:
         return ""
     remedies = []
     if stream.sharing() > most_sharing:
-        remedies.append(f"if the loader falls behind, start the run with lanes=({stream.setup.topology.world_size}, 1)")
+        remedies.append(f"if the loader falls behind, start the run with lanes=({stream.topology.world_size}, 1)")
     if raw:
         first, *others = (coarse or raw)[0].source.units.inputs
         remedies.append(f"shard it: streampack shard {shlex.quote(first.name)}{' ...' if others else ''} --output DIR")

@@ -1,4 +1,4 @@
-"""Where a dataset stands in its stream. The dataset, its loaders and the trainers' edges all work through this."""
+"""The playhead says where a dataset stands in its stream. The dataset, its loaders and the trainers all use it."""
 
 import atexit
 import pickle
@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -34,23 +35,21 @@ from streampack.schedule.stream import Stream
 # Starts the producers of a stream, and stops them on leaving.
 Producing = Callable[[Stream], AbstractContextManager[Iterator[list[LaneRows]]]]
 
-_REUSED_BYTES = 31 << 20
 _running: weakref.WeakSet[Generator[Batch]] = weakref.WeakSet()
 
 
 @atexit.register
 def _close_all() -> None:
-    """An iterator that a script still holds would be closed later, when the modules that it needs are gone."""
+    """Close the iterators that a script still holds at exit, before the modules that they need are gone."""
     for batches in list(_running):
         with suppress(ValueError):  # another thread is inside it
             batches.close()
 
 
 class Playhead:
-    """It has two positions: where the next iteration starts, and how far the latest has got."""
+    """A playhead has two positions: where the next iteration starts, and how far the latest has got."""
 
     def __init__(self, config: Config) -> None:
-        bytes(_REUSED_BYTES)  # glibc, once it has freed this much at once, keeps the memory of plans for the next
         rank, world_size = ranks.find_position(config)
         self._is_inferred = not config.world_size and config.process_group is None
         num_threads = cores.default_threads() if config.threads is None else config.threads
@@ -63,7 +62,7 @@ class Playhead:
         self.try_own_code()
         self.start_at(stream)
         self.held = held.hold(stream)
-        self._has_warned = False
+        self._may_warn_of_repeats = config.shuffle and config.split == "train"
         self.setup.tokenizer.prepare_for(min(num_threads, len(stream.schedule.own_cells)))
 
     def start_at(self, stream: Stream) -> None:
@@ -76,7 +75,7 @@ class Playhead:
 
     @property
     def stream(self) -> Stream:
-        """That of the next iteration."""
+        """The next iteration runs this stream."""
         return self.progress.stream
 
     def try_own_code(self) -> None:
@@ -108,7 +107,7 @@ class Playhead:
         self.start_at(Stream(self.setup, resumed(self.setup, loaded)))
 
     def state(self, batch: Batch | None = None) -> State:
-        """This rank's, after the last batch that it gave or after `batch`."""
+        """Return this rank's state after the last batch that it gave, or after `batch`."""
         if batch is not None:
             return delivery_of(batch).state_after(details_of(batch).rows_given)
         if get_worker_info():
@@ -121,7 +120,7 @@ class Playhead:
         return self.progress.state()
 
     def gather(self, own: State) -> StateDict:
-        """All ranks' states as one."""
+        """Merge this rank's state with those of all other ranks."""
         self.confirm_position()
         states = ranks.gather(state.encode(own), self._process_group, self.setup.topology.world_size)
         return state.encode(state.decode(states))
@@ -131,18 +130,15 @@ class Playhead:
             ranks.confirm_position(self.setup.topology.rank, self.setup.topology.world_size)
 
     def iterate(self, producing: Producing | None = None) -> Iterator[Batch]:
-        """From this process's threads, or from the given producers."""
+        """Start an iteration, whose rows come from the given producers, or else from this process's threads."""
         self.confirm_position()
         self._warn_if_repeated()
         self.mailbox.have_workers_run = False
         self.progress = Progress(self.stream)
-        return self._following(producing or self._in_threads)
-
-    def _in_threads(self, stream: Stream) -> AbstractContextManager[Iterator[list[LaneRows]]]:
-        return threads.running(stream, self.setup.topology.threads)
+        return self._following(producing or partial(threads.running, num_threads=self.setup.topology.threads))
 
     def _following(self, producing: Producing) -> Iterator[Batch]:
-        """A load, a seek or a new epoch takes effect at the next batch."""
+        """Give the batches, and follow a load, a seek or a new epoch from the next batch on."""
         stream = None
         while stream is not self.stream:
             stream = self.stream
@@ -175,9 +171,8 @@ class Playhead:
                 yield batch
 
     def _warn_if_repeated(self) -> None:
-        config = self.setup.config
-        if self._has_finished and config.shuffle and config.split == "train" and not self._has_warned:
-            self._has_warned = True
+        if self._has_finished and self._may_warn_of_repeats:
+            self._may_warn_of_repeats = False
             message = "this pass repeats the last one, in the same order; call set_epoch() before each pass"
             warnings.warn(message, stacklevel=4)
 

@@ -1,4 +1,4 @@
-"""Memory that worker processes can see, of which a container may have little."""
+"""Get memory that worker processes can see, of which a container may have little."""
 
 import os
 import shutil
@@ -11,12 +11,12 @@ _FOLDER = "/dev/shm"
 
 
 def _has_room_for(num_bytes: int) -> bool:
-    """Leaving as much again for the node's other ranks and for torch."""
+    """Tell whether these bytes fit, with as much again left for the node's other ranks and for torch."""
     return not os.path.isdir(_FOLDER) or shutil.disk_usage(_FOLDER).free >= 2 * num_bytes
 
 
 def try_to_share(tensor: torch.Tensor) -> bool:
-    """An older torch would take more than there is, and die of a bus error when it is touched."""
+    """Move a tensor to shared memory if it fits. An older torch would take more, and die of a bus error."""
     if not tensor.is_shared() and not _has_room_for(tensor.nbytes):
         return False
     try:

@@ -1,4 +1,4 @@
-"""Worker processes that keep the state exact.
+"""Read rows in worker processes, and still keep the state exact.
 
 Workers divide the lanes and send compact rows, and the parent builds the batches. So the parent
 knows every cursor, no lane is run twice, and little has to cross between processes.
@@ -31,7 +31,7 @@ _PLANS_AHEAD = 3  # with fewer, a worker idles while another refills a buffer
 
 
 class Workers:
-    """A DataLoader's processes, as the producers of a stream. `options` are the DataLoader's."""
+    """This runs a DataLoader's processes as the producers of a stream. `options` are the DataLoader's."""
 
     def __init__(self, playhead: Playhead, count: int, options: dict[str, Any]) -> None:
         playhead.mailbox.require_shared()
@@ -73,13 +73,13 @@ class Workers:
             self._stop(running)
 
     def _stop(self, running: Any) -> None:
-        """Now, not when it is collected: a traceback may keep it. Persistent workers stay."""
+        """Stop an iterator's workers now, since a traceback may keep it from being collected. Persistent ones stay."""
         if running is not None and running is not self._loader._iterator:
             running._shutdown_workers()
 
 
 def _start_method() -> str | None:
-    """Linux forks, unless the program chose spawn. Forkserver, Python's default, would run the script again."""
+    """Choose fork on Linux, unless the program chose spawn. Python's default would run the script again."""
     is_spawning = multiprocessing.get_start_method(allow_none=True) == "spawn"
     return "fork" if sys.platform == "linux" and not is_spawning else None
 
@@ -92,7 +92,7 @@ class _Sent(NamedTuple):
 
 
 class _Trays:
-    """Shared memory that workers use in rotation. A pipe would cost as much as reading the rows did."""
+    """Workers put their rows on these trays of shared memory in rotation, which costs the parent less than a pipe."""
 
     def __init__(self, num_workers: int, num_trays: int) -> None:
         self._num_trays = num_trays
@@ -105,7 +105,7 @@ class _Trays:
         return self._memory[worker, tray].numpy().view(np.uint32)
 
     def put(self, found: LaneRows, worker: int, number: int) -> _Sent:
-        """Moves the rows that fit onto a tray. The others go through the pipe."""
+        """Move the rows that fit onto a tray. The others go through the pipe."""
         sent = _Sent(found, worker, number % self._num_trays, {})
         free = self._tray(worker, sent.tray)
         for place, some in enumerate(found.placed):

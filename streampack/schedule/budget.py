@@ -1,6 +1,5 @@
-"""Weights that follow from the sources' sizes, and how often the run will go through each source."""
+"""Work out the weights that follow from the sources' sizes, and how often the run will go through each source."""
 
-from streampack.config import Config
 from streampack.errors import ConfigError
 from streampack.lanes.sample import CAREFUL_BYTES, QUICK_BYTES, Size, size_of
 from streampack.lanes.source import Source
@@ -11,7 +10,7 @@ _SAMPLING_THREADS = 4
 
 
 class Sizes:
-    """Each is sampled only when it is needed, and once."""
+    """This estimates the sources' sizes, and samples each only once, when it is first needed."""
 
     def __init__(self) -> None:
         self._found: dict[tuple[str, int], Size] = {}
@@ -28,20 +27,18 @@ class Sizes:
 
 
 def first_weights(
-    config: Config, sources: list[Source], budget: int | None, sizes: Sizes, reader: Reader
+    sources: list[Source], temperature: float | None, budget: int | None, sizes: Sizes, reader: Reader
 ) -> dict[str, float]:
-    """Before any phase. With no `budget` of tokens, all the sources have `epochs`, and these are their tokens."""
+    """Weigh the sources before any phase. With no `budget`, all have `epochs`, and the weights are their tokens."""
     weights = {source.name: source.config.weight for source in sources}
-    if config.epochs:
-        return weights
     counted = [source for source in sources if source.config.epochs]
     others = [source for source in sources if not source.config.epochs]
-    if config.temperature:
+    if temperature:
         found = sizes.of(others, QUICK_BYTES, reader)
         largest = max((size.tokens for size in found), default=1)
         for source, size in zip(others, found, strict=True):
             # Rounded, since a power's last digits differ between machines.
-            weights[source.name] *= float(f"{(size.tokens / largest) ** (1 / config.temperature):.6g}")
+            weights[source.name] *= float(f"{(size.tokens / largest) ** (1 / temperature):.6g}")
     for source, size in zip(counted, sizes.of(counted, CAREFUL_BYTES, reader), strict=True):
         weights[source.name] = size.tokens * (source.config.epochs or 0)
     if not counted or not others or budget is None:
@@ -57,7 +54,7 @@ def first_weights(
 
 
 def refuse_excess(sources: list[Source], planned: dict[str, float], sizes: Sizes, reader: Reader) -> None:
-    """`planned` has the tokens that the run will take of each."""
+    """Raise ConfigError if the tokens that are planned for a source clearly exceed its `max_epochs`."""
 
     def excessive(suspects: list[Source], num_bytes: int) -> list[tuple[Source, float]]:
         found = zip(suspects, sizes.of(suspects, num_bytes, reader), strict=True)

@@ -1,10 +1,8 @@
-"""What a dataset is made of, and the state at which its stream begins."""
-
-from functools import cached_property
+"""Resolve a dataset's settings into its parts, and make the state at which its stream begins."""
 
 from msgspec.structs import replace
 
-from streampack.config import Config
+from streampack.config import Config, SourceConfig
 from streampack.config.schema import MAX_GLOBAL_BATCH_SIZE
 from streampack.core import fingerprints, keyed, naming
 from streampack.corpus.filters import is_named
@@ -29,13 +27,14 @@ _KEPT_EPOCHS = 32
 
 
 class Setup:
-    """All that is fixed when a dataset is constructed: its settings, its tokenizer and its opened sources."""
+    """A setup holds all that is fixed when a dataset is made: its settings, its tokenizer and its opened sources."""
 
     def __init__(self, config: Config, rank: int, world_size: int, threads: int) -> None:
         self.config = config
         self.topology = Topology(rank, world_size, config.batch_size, threads)
         self._first_shape = StepShape(0, config.global_batch_size or config.batch_size * world_size, config.seq_len)
-        self.weights = {name: source.weight for name, source in config.sources().items()}
+        sources = config.sources()
+        self.weights = {name: source.weight for name, source in sources.items()}
         first = self._first_timeline()
         self.check_batch_sizes(first, 0)
         self._counts: dict[str, list[count.LaneCount]] = {}
@@ -43,17 +42,23 @@ class Setup:
         self.tokenizer = tokenizer_of(config)
         self._recipes = Recipes(config, self.tokenizer)
         self.recipe = self._recipes.fit(None, config.packing, config.seq_len)  # the stream's own, before any phase
-        self.sources = self._open_sources()
+        self.sources = self._open_sources(sources)
+        for start, _ in first.phases:  # so that a stage that cannot work is refused now, not weeks on
+            for source in self.sources:
+                self.stages(source, first)(start)
         self.sizes = budget.Sizes()
-        self._plan_budget(first)
+        self._num_tokens = config.num_tokens
+        self.planned_tokens: dict[str, float] = {}  # that an endless stream will take of each source
+        if not config.epochs:
+            self._plan_budget(first)
 
     def _first_timeline(self) -> Timeline:
         return Timeline(self.config, self.weights, [self._first_shape], 0, [])
 
-    def _open_sources(self) -> list[Source]:
-        config, sources = self.config, self.config.sources()
+    def _open_sources(self, sources: dict[str, SourceConfig]) -> list[Source]:
+        config = self.config
         if len(sources) > 1 and naming.is_for_evaluation(config.split):
-            refuse_overlap(config.training_sources(), sources)
+            refuse_overlap({name: replace(source, split=naming.TRAIN) for name, source in sources.items()}, sources)
         checksum_bytes = MOST_CHECKSUM_BYTES / len(sources)
         opened = []
         with self.reader() as reader:
@@ -64,33 +69,27 @@ class Setup:
         return opened
 
     def _plan_budget(self, timeline: Timeline) -> None:
-        config = self.config
-        for start, _ in timeline.phases:  # so that a stage that cannot work is refused now, not weeks on
-            for source in self.sources:
-                self.stages(source, timeline)(start)
-        has_end = config.steps or config.num_tokens
+        """Settle an endless stream's weights and its end, which may both follow from the sources' sizes."""
+        has_end = self.config.steps or self._num_tokens
         num_tokens = timeline.tokens_before(self.end_step(timeline)) if has_end else None
         with self.reader() as reader:
-            self.weights = budget.first_weights(config, self.sources, num_tokens, self.sizes, reader)
-            if config.epochs:
-                return
+            self.weights = budget.first_weights(self.sources, self.config.temperature, num_tokens, self.sizes, reader)
             if not has_end:
-                config.num_tokens = max(1, int(sum(self.weights.values())))
-            budget.refuse_excess(self.sources, self.planned_tokens(), self.sizes, reader)
+                self._num_tokens = max(1, int(sum(self.weights.values())))
+            weighted = self._first_timeline()
+            planned = weighted.planned_tokens(self.end_step(weighted))
+            self.planned_tokens = dict(zip(self.weights, planned.tolist(), strict=True))
+            budget.refuse_excess(self.sources, self.planned_tokens, self.sizes, reader)
 
     @property
     def isolates_segments(self) -> bool:
-        """At any step."""
+        """This is true if, at any step, a row may hold several documents that must be kept apart."""
         packings = [self.config.packing, *(phase.packing for phase in self.config.phases if phase.packing)]
         return self.config.objective.isolates and not all(packing.has_one_document_a_row for packing in packings)
 
     def end_step(self, timeline: Timeline) -> int:
-        """Of an endless stream."""
-        return self.config.steps or timeline.step_after(self.config.num_tokens or 0)
-
-    def planned_tokens(self) -> dict[str, float]:
-        timeline = self._first_timeline()
-        return dict(zip(self.weights, timeline.planned_tokens(self.end_step(timeline)).tolist(), strict=True))
+        """Find the step at which `steps` or `num_tokens` ends an endless stream."""
+        return self.config.steps or timeline.step_after(self._num_tokens or 0)
 
     def reader(self) -> Reader:
         config = self.config
@@ -101,11 +100,11 @@ class Setup:
         return Timeline(self.config, self.weights, state.shapes, state.step, skips)
 
     def stages(self, source: Source | None, timeline: Timeline) -> Stages:
-        """With no source, the stream's own, whose recipe builds the batches."""
+        """Return a source's stages. With no source, return the stream's own, whose recipe builds the batches."""
         return Stages(self._recipes, timeline, source.name if source else "", source.config if source else None)
 
     def lanes(self, state: State) -> list[Lanes]:
-        """Of each source."""
+        """Make the lanes of each source, for the epoch and the grids that a state has."""
         config, timeline, found = self.config, self.timeline(state), []
         for source in self.sources:
             grid = state.sources[source.name].grid
@@ -116,7 +115,7 @@ class Setup:
         return found
 
     def counted(self, lanes: Lanes) -> list[count.LaneCount]:
-        """The latest counts are kept at hand, since not every count can be cached on disk."""
+        """Count a source's lanes. The latest counts are kept at hand, since not every count can be cached on disk."""
         identity = f"{lanes.source.name} {count.identity(lanes)}"
         if identity not in self._counts:
             if len(self._counts) >= _KEPT_EPOCHS * len(self.sources):
@@ -125,8 +124,8 @@ class Setup:
                 self._counts[identity] = count.counted(lanes, self.topology.threads, reader)
         return self._counts[identity]
 
-    @cached_property
-    def _fingerprint(self) -> dict[str, str]:
+    def fingerprint(self, timeline: Timeline, step: int, rows: int) -> dict[str, str]:
+        """Describe what fixes the stream up to a moment, by the name of the setting to blame for a difference."""
         config = self.config
         found = {fingerprints.SEED: str(config.seed), fingerprints.SHUFFLE: str(config.shuffle)}
         found.update(self.recipe.fingerprint)
@@ -134,14 +133,11 @@ class Setup:
             found[fingerprints.KIND_OF_END] = str(bool(config.epochs))
         if config.row_order != "stream":
             found[fingerprints.ROW_ORDER] = config.row_order
+        found[fingerprints.PHASES] = timeline.fingerprint(step, rows)
         return found
 
-    def fingerprint(self, timeline: Timeline, step: int, rows: int) -> dict[str, str]:
-        """What fixes the stream up to that moment, by the name of the setting to blame."""
-        return {**self._fingerprint, fingerprints.PHASES: timeline.fingerprint(step, rows)}
-
     def overridden(self, timeline: Timeline, steps_begun: int) -> dict[str, float]:
-        """The settings that the phases which have begun have taken the place of."""
+        """Return the settings whose place has been taken by a phase that has begun."""
         config, begun = self.config, timeline.begun(steps_begun)
         found: dict[str, float] = {}
         if any(phase.weights for phase in begun):
@@ -152,7 +148,7 @@ class Setup:
         return found
 
     def check_phases(self, state: State) -> None:
-        """A phase may name what is gone only if it has begun. Until the stream starts, a state may yet say so."""
+        """Raise ConfigError if a phase that has not begun in this state names an unknown source or file."""
         names = [source.name for source in self.sources]
         for start, phase in self.timeline(state).phases:
             if start < state.steps_begun:
@@ -165,7 +161,7 @@ class Setup:
                     raise ConfigError(f"the phase at step {start:,} excludes {pattern!r}, which matches no file")
 
     def beginning(self, epoch: int = 0, like: State | None = None) -> State:
-        """The start of a pass. A pass that follows a resumed one keeps its global batch size."""
+        """Make the state at the start of a pass. A pass that follows a resumed one keeps its global batch size."""
         shape = self._first_shape
         if like and not self.config.phases:
             shape = like.shapes[-1]._replace(step=0)
@@ -180,7 +176,7 @@ class Setup:
         )
 
     def unstarted(self, source: Source, timeline: Timeline, step: int) -> SourceState:
-        """Of a source that joins the stream at this step."""
+        """Make the state of a source that joins the stream at this step."""
         weight = 1.0
         if not self.config.epochs:
             weight = float(timeline.largest_weights()[timeline.source_names.index(source.name)])

@@ -1,8 +1,9 @@
-"""A stream from some state on: its lanes, its schedule, and the state at any later moment."""
+"""A stream starts at some state. It has lanes and a schedule, and can tell the state at any later moment."""
 
 import numpy as np
 from msgspec.structs import replace
 
+from streampack.config import Config
 from streampack.core import keyed
 from streampack.errors import ConfigError, StateError
 from streampack.lanes.cursor import Change, Cursor, SliceStart
@@ -17,16 +18,18 @@ from streampack.schedule.windows import cursor_step, open_window
 
 
 class Stream:
-    """It never changes: to move, make another from another state."""
+    """A stream never changes. To move to another position, make another stream from another state."""
 
     def __init__(self, setup: Setup, start: State) -> None:
         config, topology = setup.config, setup.topology
         self.setup = setup
+        self.topology = topology
         self.start = start
+        self._seed = config.seed
         self.lanes = setup.lanes(start)
         self.timeline = setup.timeline(start)
         self._stages = setup.stages(None, self.timeline)
-        self.finite = self._plan_pass() if config.epochs else None
+        self.finite = self._plan_pass(config) if config.epochs else None
         self.first_changes: dict[int, tuple[Change, ...]] = {}  # by cell
         if self.finite:  # its count has a start for every tick, so it needs no cursors
             cells, end_step = self.finite.cells, self.finite.end_step
@@ -45,7 +48,7 @@ class Stream:
             cells=cells,
             strides_at=self._strides_at,
             topology=topology,
-            mix_key=keyed.key(config.seed, start.epoch, "mix"),
+            mix_key=self.key("mix"),
             first_step=start.step,
             rows_done=start.rows,
             first_ticks=first_ticks,
@@ -54,27 +57,35 @@ class Stream:
             finite=self.finite,
         )
 
+    def key(self, purpose: str) -> int:
+        """Return the key of the stream's random draws for one purpose."""
+        return keyed.key(self._seed, self.start.epoch, purpose)
+
+    def rows_per_rank(self, step: int) -> int:
+        return self.timeline.shape(step).global_batch_size // self.topology.world_size
+
     def recipe_at(self, step: int) -> Recipe:
-        """The stream's own, which builds the batches."""
+        """Return the stream's own recipe at a step, which is the one that builds the batches."""
         return self._stages(step).recipe
 
     def _strides_at(self, step: int) -> Strides:
         return [lanes.stage_at(step).recipe.ticks_per_row for lanes in self.lanes]
 
-    def changes(self, cell: int, plan: StepPlan) -> tuple[Change, ...]:
-        """The stages that have begun in a cell's lane, up to this plan."""
-        later = (Change(stage, int(ticks[cell])) for stage, ticks in plan.changes.items())
+    def changes(self, cell: int, plan: StepPlan | None) -> tuple[Change, ...]:
+        """List the stages that have begun in a cell's lane, up to this plan or else up to the stream's start."""
+        since_start = plan.changes if plan else {}
+        later = (Change(stage, int(ticks[cell])) for stage, ticks in since_start.items())
         return (*self.first_changes.get(cell, ()), *later)
 
     def total_tokens(self, state: State) -> list[int]:
-        """That each source has given on all ranks since the run began, with their padding."""
+        """Count the tokens, with padding, that each source has given on all ranks since the run began."""
         if len(self.lanes) == 1:
             return [self.timeline.tokens_before(state.step)]
         return [state.tokens.get(name, 0) for name in self.timeline.source_names]
 
-    def _plan_pass(self) -> Pass:
+    def _plan_pass(self, config: Config) -> Pass:
         strides = {shape: self._strides_at(shape.step) for shape in self.timeline.shapes}
-        setup, start, config = self.setup, self.start, self.setup.config
+        setup, start = self.setup, self.start
         counts = [setup.counted(lanes) for lanes in self.lanes]
         whole_lanes = []
         for source, lanes in enumerate(self.lanes):
@@ -97,7 +108,7 @@ class Stream:
         return planned
 
     def _own_cursors(self, cells: Cells) -> dict[int, Cursor]:
-        rank, world_size = self.setup.topology.rank, self.setup.topology.world_size
+        rank, world_size = self.topology.rank, self.topology.world_size
         saved = [self.start.sources[lanes.source.name].cursors for lanes in self.lanes]
         by_lane = [{cursor.lane: cursor for cursor in cursors or []} for cursors in saved]
         stage = self.timeline.stage(cursor_step(self.timeline, self.start.step) - 1)
@@ -113,8 +124,8 @@ class Stream:
         return found
 
     def sharing(self) -> float:
-        """How many ranks read and tokenize a row, on average."""
-        world_size = self.setup.topology.world_size
+        """Work out how many ranks read and tokenize a row, on average."""
+        world_size = self.topology.world_size
         factors = np.array([sharing(columns, world_size) for columns in self.schedule.cells.columns])
         if self.finite:
             return float(factors.mean())
@@ -124,13 +135,17 @@ class Stream:
     def state_at(
         self, step: int, rows: int, ticks: np.ndarray, starts: dict[int, SliceStart], plan: StepPlan | None = None
     ) -> State:
-        """`ticks` are the cells' at the step's `cursor_step`, and `starts` at or before them. `plan` reaches it."""
+        """Make the state at which each rank has had `rows` of `step`.
+
+        The cells stand at `ticks` as of the step's `cursor_step`, and `starts` lie at or before those.
+        `plan` is the one that reaches the step.
+        """
         setup, timeline = self.setup, self.timeline
         state = replace(
             self.start,
             step=step,
             rows=rows,
-            world_size=setup.topology.world_size if rows else 0,
+            world_size=self.topology.world_size if rows else 0,
             weights=timeline.weights_fingerprint(step) if rows else "",
             shapes=timeline.shapes_until(step),
             settings=setup.fingerprint(timeline, step, rows),
@@ -153,7 +168,7 @@ class Stream:
                     continue
                 tick = int(ticks[cell])
                 start = self.finite.counts[source][lane].start_before(tick) if self.finite else starts[cell]
-                changes = self.changes(cell, plan) if plan else self.first_changes.get(cell, ())
+                changes = self.changes(cell, plan)
                 pending = tuple(one for one in changes if start.packed_in < one.stage < standing_step)
                 cursors[source].append(Cursor(lane, start, tick - start.tick, pending))
         for lanes, own in zip(self.lanes, cursors, strict=True):
