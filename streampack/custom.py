@@ -1,4 +1,4 @@
-"""Base classes for a format or an objective of your own. docs/extending.md has an example of each.
+"""Base classes for a format or an objective of your own. docs/how-to/extending.md has an example of each.
 
 What you write must give the same result for the same input, and be picklable for spawned workers.
 Ranks, workers and exact resume then come for free; `streampack.testing.check_promises` shows that they do.

@@ -90,7 +90,7 @@ PICTURED = ["aaaaa", "bbbb", "c", "dddddddddd", "ee"]
 
 
 def picture(texts=PICTURED, seq_len=10, **settings):
-    """The rows of a pass, as docs/packing.md draws them."""
+    """The rows of a pass, as docs/reference/packing.md draws them."""
     marks = {BOS: "[", EOS: "]", PAD: "_"}
     batches = dataset(texts, seq_len=seq_len, **{"batch_size": 1, "shuffle": False, **settings})
     rows = [row for batch in batches for row in batch.original_ids.tolist()]

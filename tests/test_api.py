@@ -36,7 +36,7 @@ def public(kind):
 
 
 def test_every_public_name_is_in_the_manual():
-    manual = "".join(path.read_text("utf-8") for path in (ROOT / "docs").glob("*.md"))
+    manual = "".join(path.read_text("utf-8") for path in (ROOT / "docs").rglob("*.md"))
     data = dataset(["a"])
     names = public(PackedDataset) | public(data) | public(Batch) | public(next(iter(data)))
     assert [name for name in names - {"copy", "record_stream"} if name not in manual] == []

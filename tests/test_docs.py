@@ -24,7 +24,7 @@ from streampack.packing import AnyPacking
 from streampack.schedule.state import State
 from streampack.shards.manifest import Manifest, ShardEntry
 
-PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 # They share the demo's folder, and the trainers among them leave global state behind.
 pytestmark = pytest.mark.xdist_group("docs")
@@ -119,7 +119,7 @@ def test_the_examples_of_extending_are_short():
 
 
 def test_the_functions_on_a_documents_way_exist():
-    named = re.findall(r"\[`([\w.]+)`\]\(\.\./(streampack/[\w/]+)\.py\)", text_of("architecture"))
+    named = re.findall(r"\[`([\w.]+)`\]\(\.\./\.\./(streampack/[\w/]+)\.py\)", text_of("architecture"))
     assert len(named) > 10
     for name, module in named:
         attrgetter(name)(import_module(module.replace("/", ".")))
@@ -138,9 +138,9 @@ def test_yaml_examples_are_valid(checkout):
 SCHEMAS = [
     (text_of("settings"), "setting", defaults(Config)),
     (section("settings", "Reading"), "setting", defaults(Reading)),
-    (section("recipes", "Mixing"), "option", defaults(SourceConfig, Reading)),
-    (section("recipes", "Phases"), "option", defaults(Phase)),
-    (section("recipes", "Chat"), "option", defaults(Chat, Causal)),
+    (section("mixing", "Mixing"), "option", defaults(SourceConfig, Reading)),
+    (section("mixing", "Phases"), "option", defaults(Phase)),
+    (section("mixing", "Chat"), "option", defaults(Chat, Causal)),
     (section("packing", "Objectives"), "option", defaults(Objective)),
     *(
         (section("packing", f"`{mode.__struct_config__.tag}`"), "option", defaults(mode, Objective))

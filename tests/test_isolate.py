@@ -30,7 +30,9 @@ ROUNDING = 2e-5
 
 def outcomes():
     """What the manual's table says of each family."""
-    rows = re.findall(r"^\| (By segment|Dense mask|Refused).*?\|(.*?)\|$", (ROOT / "docs/models.md").read_text(), re.M)
+    rows = re.findall(
+        r"^\| (By segment|Dense mask|Refused).*?\|(.*?)\|$", (ROOT / "docs/how-to/models.md").read_text(), re.M
+    )
     return {family: outcome for outcome, listed in rows for family in re.findall(r"`(\w+)`", listed)}
 
 

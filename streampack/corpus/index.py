@@ -1,4 +1,4 @@
-"""An index pins raw files where they lie, and is itself a source. docs/formats.md specifies it."""
+"""An index pins raw files where they lie, and is itself a source. docs/internals/formats.md specifies it."""
 
 import os
 from collections.abc import Callable

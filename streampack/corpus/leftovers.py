@@ -1,4 +1,4 @@
-"""Which of a folder's files are data. docs/sources.md has these rules as a table."""
+"""Which of a folder's files are data. docs/how-to/sources.md has these rules as a table."""
 
 import json
 import posixpath

@@ -40,7 +40,7 @@ class SourceStats(Counts):
 
 
 class Stats(Counts):
-    """One rank's counts since `iter`. docs/settings.md says what each is."""
+    """One rank's counts since `iter`. docs/reference/settings.md says what each is."""
 
     padding_tokens: int
     bytes_read: int

@@ -1,4 +1,4 @@
-"""A state: the position, what fixes the order, and a cursor for each lane. docs/formats.md specifies it."""
+"""A state: the position, what fixes the order, and a cursor for each lane. docs/internals/formats.md specifies it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
