@@ -82,7 +82,7 @@ def all_settings():
 
 def listed_as_free():
     """An option stands as `kind.name`, or as `*.name` for every kind that has it."""
-    manual = (ROOT / "docs/how-to/distributed.md").read_text("utf-8")
+    manual = (ROOT / "docs/how-to/resume.md").read_text("utf-8")
     rows = re.search(r"^\| free to change.*\n.*\n((?:\|.*\n)+)", manual, re.MULTILINE)[1].splitlines()
     listed = [name for row in rows for name in re.findall(r"`(.*?)`", row.split("|")[1])]
     found = {name: [own for own in all_settings() if re.fullmatch(name.replace("*", r"\w+"), own)] for name in listed}

@@ -16,7 +16,7 @@ from streampack.objectives import Objective, base
 
 
 class Batch(dict[str, Any]):
-    """A dict to pass as `model(**batch)`. Its keys depend on the objective; docs/reference/packing.md lists them."""
+    """A dict to pass as `model(**batch)`. Its keys depend on the objective; docs/reference/objectives.md lists them."""
 
     _details: Details | None = None
 

@@ -35,7 +35,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class ForeignTokenizer(Tokenizer):
-    """An object that follows the protocol in docs/reference/tokenizers.md."""
+    """An object that follows the protocol in docs/how-to/extending.md."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
