@@ -1,4 +1,4 @@
-# A whole run: a web and code mix, an anneal that adds chats, and a long-context stage.
+# A whole run: a web and code mix, an anneal that adds chats, and a long-context phase.
 source:  # from `make demo`
   web: {path: data/demo, weight: 0.8}
   code:

@@ -12,8 +12,9 @@ from typing import get_args
 
 import msgspec
 import pytest
+import torch
 import yaml
-from helpers import ROOT, cli, dataset, picture, torchrun
+from helpers import ROOT, cli, dataset, free_port, picture, tiny_model, torchrun, write_jsonl
 
 from streampack import PackedDataset
 from streampack.config import Config, Phase, Reading, SourceConfig, make_config
@@ -25,6 +26,7 @@ from streampack.schedule.state import State
 from streampack.shards.manifest import Manifest, ShardEntry
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
+TUTORIALS = {page for page, path in PAGES.items() if path.parent.name == "tutorials"}  # each has a test of its own
 CONFIGS = sorted((ROOT / "configs").glob("*.yaml"))
 # They share the demo's folder, and the trainers among them leave global state behind.
 pytestmark = pytest.mark.xdist_group("docs")
@@ -88,16 +90,20 @@ def test_every_config_runs_to_its_end(checkout, config):
     assert any(config.name in text_of(page) for page in PAGES)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "first-run"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page not in TUTORIALS])
 def test_python_examples_run(checkout, page):
     scope = {"__name__": "example"}
     for number, block in enumerate(blocks(page, "python"), 1):
         exec(compile(block, f"example {number} of {page}.md", "exec"), scope)
 
 
+def commands_of(page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("streampack ")]
+
+
 def test_commands_run(checkout):
-    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
-    commands = [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("streampack ")]
+    commands = [command for page in PAGES if page != "pretraining" for command in commands_of(page)]
     assert {command[0] for command in commands} == {"shard", "index", "verify", "preview", "stats", "trace", "bench"}
     for command in commands:
         assert cli(*command) == 0, command
@@ -114,8 +120,76 @@ def test_the_first_run_resumes_on_two_ranks(checkout):
     assert sorted(printed.splitlines()) == sorted(f"step {step}: {text!r}" for step, text in rows)
 
 
+def test_the_pretraining_recipe_streams_from_a_bucket(checkout, monkeypatch):
+    """test_distributed.py launches the recipe's trainer on two nodes."""
+    from moto.server import ThreadedMotoServer
+    from s3fs import S3FileSystem
+
+    port = free_port()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    monkeypatch.setattr(S3FileSystem, "cachable", False)  # a kept client would keep this endpoint
+    (checkout / "pretrain.yaml").write_text(*blocks("pretraining", "yaml"))
+    server = ThreadedMotoServer("127.0.0.1", port, verbose=False)
+    server.start()
+    try:
+        S3FileSystem().mkdir("bucket")
+        assert [cli(*command) for command in commands_of("pretraining")] == [0, 0]
+        for split in ("train", "validation"):
+            remote = PackedDataset.from_config("pretrain.yaml", split=split)
+            local = PackedDataset.from_config("pretrain.yaml", split=split, source="data/demo")
+            assert next(iter(remote))["input_ids"].equal(next(iter(local))["input_ids"])
+    finally:
+        server.stop()
+
+
+def test_the_fine_tuning_recipe_saves_a_trained_model(tmp_path, monkeypatch):
+    import transformers
+
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "data/chat.jsonl", [json.loads(*blocks("fine-tuning", "json"))] * 4)
+    config = yaml.safe_load((ROOT / "configs/chat.yaml").read_text())
+    (tmp_path / "configs").mkdir()
+    small = {"seq_len": 64, "global_batch_size": 2, "holdout": 0.5}
+    (tmp_path / "configs/chat.yaml").write_text(yaml.safe_dump(config | small))
+    model = tiny_model("llama", vocab_size=49152)
+    before = model.lm_head.weight.detach().clone()
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda name: model)
+    exec(*blocks("fine-tuning", "python"), {})
+    assert not transformers.LlamaForCausalLM.from_pretrained("checkpoints/chat/final").lm_head.weight.equal(before)
+
+
+def test_the_long_context_recipe_lengthens_its_rows(checkout):
+    scope = {}
+    exec(blocks("long-context", "python")[0], scope)
+    assert [batch["input_ids"].shape[1] for batch in scope["dataset"]] == [256] * 8 + [2048] * 4
+
+
+def test_the_shares_of_the_long_context_recipe_add_up_to_the_whole_loss(checkout):
+    (checkout / "long.py").write_text(blocks("long-context", "python")[1])
+    printed = re.findall(r"step (\d): (.*)", torchrun(2, "long.py"))
+    objective = {"kind": "causal", "shift": True}
+    data = dataset("data/demo", seq_len=2048, batch_size=1, steps=2, row_order="balanced", objective=objective)
+    torch.manual_seed(0)
+    weight = torch.nn.Embedding(260, 16).weight.detach()
+    for batch in data:
+        row = weight[batch["inputs"][0]]
+        hidden = (row @ row.T / 4 + batch.additive_mask(row.dtype)[0, 0]).softmax(1) @ row
+        whole = torch.nn.functional.cross_entropy(hidden @ weight.T, batch["targets"][0])
+        assert sum(float(loss) for step, loss in printed if int(step) == batch.step) == pytest.approx(whole, rel=1e-4)
+
+
 def test_the_examples_of_extending_are_short():
-    assert [block.count("\n") < 40 for block in blocks("extending", "python")] == [True, True]
+    assert [block.count("\n") < 40 for block in blocks("extending", "python")] == [True] * 3
+
+
+@pytest.mark.parametrize("page", [page for page, path in PAGES.items() if path.parent.name != "internals"])
+def test_private_words_stay_in_the_internals(page):
+    assert re.findall(r"\b(?:hand|stripe|tick|slice|stage)s?\b", text_of(page), re.IGNORECASE) == []
+
+
+def test_the_index_lists_every_page():
+    assert set(re.findall(r"([\w-]+)\.md\)", text_of("index"))) == set(PAGES) - {"README", "index"}
+    assert len(PAGES) == 1 + len(list((ROOT / "docs").rglob("*.md")))  # no two pages share a name
 
 
 def test_the_functions_on_a_documents_way_exist():
@@ -138,13 +212,14 @@ def test_yaml_examples_are_valid(checkout):
 SCHEMAS = [
     (text_of("settings"), "setting", defaults(Config)),
     (section("settings", "Reading"), "setting", defaults(Reading)),
-    (section("mixing", "Mixing"), "option", defaults(SourceConfig, Reading)),
-    (section("mixing", "Phases"), "option", defaults(Phase)),
-    (section("mixing", "Chat"), "option", defaults(Chat, Causal)),
-    (section("packing", "Objectives"), "option", defaults(Objective)),
+    (text_of("mixing"), "option", defaults(SourceConfig, Reading)),
+    (text_of("phases"), "option", defaults(Phase)),
+    (section("chats", "Options"), "option", defaults(Chat, Causal)),
+    (section("objectives", "Options of every objective"), "option", defaults(Objective)),
     *(
-        (section("packing", f"`{mode.__struct_config__.tag}`"), "option", defaults(mode, Objective))
-        for mode in {*get_args(AnyPacking), *get_args(AnyObjective)} - {Chat}
+        (section(page, f"`{mode.__struct_config__.tag}`"), "option", defaults(mode, Objective))
+        for page, modes in [("packing", AnyPacking), ("objectives", AnyObjective)]
+        for mode in set(get_args(modes)) - {Chat}
     ),
 ]
 
@@ -156,7 +231,7 @@ def test_every_setting_is_listed_with_its_default():
 
 def test_counts_extensions_and_stored_fields_are_all_listed():
     assert names(tables(text_of("settings"), r"in `stats\(\)`")) == set(dataset(["a"]).stats())
-    assert names(row[1:] for row in tables(text_of("sources"), "format")) - {"save_to_disk"} == set(BY_EXTENSION)
+    assert names(row[1:] for row in tables(text_of("inputs"), "format")) - {"save_to_disk"} == set(BY_EXTENSION)
     for first_column, schema in [("field", Manifest), ("field of an entry", ShardEntry), ("field of `stream`", State)]:
         assert names(tables(text_of("formats"), first_column)) == set(schema.__struct_encode_fields__)
 
