@@ -135,8 +135,8 @@ def test_the_pretraining_recipe_streams_from_a_bucket(checkout, monkeypatch):
         S3FileSystem().mkdir("bucket")
         assert [cli(*command) for command in commands_of("pretraining")] == [0, 0]
         for split in ("train", "validation"):
-            remote = PackedDataset.from_config("pretrain.yaml", split=split)
-            local = PackedDataset.from_config("pretrain.yaml", split=split, source="data/demo")
+            remote = PackedDataset.from_config("pretrain.yaml", tokenizer="bytes", split=split)
+            local = PackedDataset.from_config("pretrain.yaml", tokenizer="bytes", split=split, source="data/demo")
             assert next(iter(remote))["input_ids"].equal(next(iter(local))["input_ids"])
     finally:
         server.stop()
@@ -174,7 +174,7 @@ def test_the_shares_of_the_long_context_recipe_add_up_to_the_whole_loss(checkout
     for batch in data:
         row = weight[batch["inputs"][0]]
         hidden = (row @ row.T / 4 + batch.additive_mask(row.dtype)[0, 0]).softmax(1) @ row
-        whole = torch.nn.functional.cross_entropy(hidden @ weight.T, batch["targets"][0])
+        whole = torch.nn.functional.cross_entropy(hidden @ weight.T, batch["targets"][0]).item()
         assert sum(float(loss) for step, loss in printed if int(step) == batch.step) == pytest.approx(whole, rel=1e-4)
 
 
@@ -249,6 +249,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_pages_that_the_source_names_exist():
+    sources = "".join(path.read_text("utf-8") for path in (ROOT / "streampack").rglob("*.py"))
+    assert [page for page in re.findall(r"docs/[\w/-]+\.md", sources) if not (ROOT / page).exists()] == []
 
 
 def test_imports_point_down_the_layout():
