@@ -15,7 +15,7 @@ from streampack.objectives import Objective, base
 
 
 class Batch(dict[str, Any]):
-    """A batch is a dict to pass as `model(**batch)`. Its keys depend on the objective; docs/packing.md lists them."""
+    """A batch is a dict to pass as `model(**batch)`. docs/reference/objectives.md lists each objective's keys."""
 
     _details: Details | None = None
 

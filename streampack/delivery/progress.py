@@ -42,7 +42,7 @@ class SourceStats(Counts):
 
 
 class Stats(Counts):
-    """These are one rank's counts since its iteration began. docs/settings.md says what each is."""
+    """These are one rank's counts since its iteration began. docs/reference/settings.md says what each is."""
 
     padding_tokens: int
     bytes_read: int

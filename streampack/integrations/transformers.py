@@ -73,7 +73,7 @@ class Trainer(transformers.Trainer):
                 f"gradient_accumulation_steps={run.accumulation} and per_device_train_batch_size={run.batch_size}"
             )
         arguments.gradient_accumulation_steps = run.accumulation
-        arguments.per_device_train_batch_size = run.batch_size
+        arguments.per_device_train_batch_size = self._train_batch_size = run.batch_size
 
     @property
     def _running(self) -> TrainingRun:

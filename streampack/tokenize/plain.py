@@ -35,7 +35,7 @@ class ByteTokenizer(Tokenizer):
 
 
 class ForeignTokenizer(Tokenizer):
-    """This wraps an object that follows the protocol in docs/tokenizers.md."""
+    """This wraps an object that follows the protocol in docs/how-to/extending.md."""
 
     def __init__(self, source: Any) -> None:
         self._source = source
