@@ -1,4 +1,4 @@
-"""The keys that tell a model where a batch's segments lie, with no mask.
+"""Build the keys that tell a model where a batch's segments lie, with no mask.
 
 All are made from `edges`: where each segment starts in the flattened rows, and where the last one ends.
 """

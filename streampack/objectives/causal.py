@@ -1,4 +1,4 @@
-"""Next-token prediction, with each segment isolated the way transformers expects."""
+"""The `causal` objective predicts the next token, with each segment isolated the way transformers expects."""
 
 from collections import Counter
 from collections.abc import Iterator

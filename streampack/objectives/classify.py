@@ -1,4 +1,4 @@
-"""A label for a text or a pair of texts, one example a row."""
+"""The `classify` objective gives each row one text, or one pair of texts, and its label."""
 
 import struct
 from collections import Counter

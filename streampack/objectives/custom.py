@@ -1,4 +1,4 @@
-"""An objective that the user wrote."""
+"""Run an objective that the user wrote."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,7 @@ from streampack.tokenize import Tokenizer
 
 
 class Custom(Causal, tag="custom", frozen=True, kw_only=True):
-    """Where the user's object has no method of its own, it is `causal`."""
+    """This objective calls the user's object, and acts as `causal` where that has no method of its own."""
 
     custom: Any
 

@@ -34,12 +34,12 @@ def sentinels(tokenizer: Tokenizer, given: Sequence[str | int] | None) -> list[i
 
 
 def draws(key: int, origins: np.ndarray) -> np.ndarray:
-    """For each document: whether, in which order, and the two cuts."""
+    """Draw four numbers for each document: whether it is rearranged, in which order, and where its two cuts lie."""
     return np.stack([keyed.uniform(keyed.key(key, purpose), origins) for purpose in ("fim", "order", 1, 2)], axis=1)
 
 
 def thirds(text: bytes, shares: Sequence[float]) -> list[bytes]:
-    """Cut between characters, not tokens, as an editor's cursor does."""
+    """Cut a text in three between characters, not tokens, as an editor's cursor does."""
     cuts = []
     for share in sorted(shares):
         cut = int(share * (len(text) + 1))

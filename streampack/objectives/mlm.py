@@ -1,4 +1,4 @@
-"""Masked language modelling. A row's mask is a hash of its step and slot, so it replays anywhere."""
+"""The `mlm` objective masks tokens. A row's mask is a hash of its step and slot, so it replays anywhere."""
 
 from collections.abc import Iterator
 from dataclasses import replace

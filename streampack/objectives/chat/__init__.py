@@ -1,9 +1,14 @@
-"""Conversations through a chat template, with loss on exactly what the model must generate.
+"""Conversations go through a chat template, with a loss on exactly what the model must generate.
 
-record -> layouts -> Conversation -> scribe -> document -> ids
+A record takes these steps, each with its modules:
 
-The scribe's slow way is the writer: masking finds the turns in the rendered text, which is cut into runs.
-Its quick way has the writer do that once for a hollow conversation, and fills in the resulting skeleton.
+1. `layouts` and `messages` read it as a Conversation, however it was saved.
+2. `writer` renders that with the `template`, in one of the `forms` that the template's `habits` allow. `breaks` keeps
+   its texts from spelling tokens, `masking` finds the assistant's turns, and `reach` checks that nothing was left out.
+3. `runs` cuts the rendered text into control tokens and the texts between them.
+4. `document` holds those runs in a lane's buffer, and later tokenizes many conversations at once.
+
+Step 2 renders about four times. The one shortcut, `skeleton`, needs a single rendering for a plain conversation.
 """
 
 from streampack.objectives.chat.objective import Chat

@@ -1,4 +1,4 @@
-"""How a template writes, found by giving it small conversations."""
+"""Find out how a template writes, by giving it small conversations."""
 
 import json
 import re
@@ -26,12 +26,14 @@ def as_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
 
 
-def probing_call(arguments: Any) -> Message:
+def _probing_call(arguments: Any) -> Message:
     call = {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL, "arguments": arguments}}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
 class Habits:
+    """The habits of a template say which forms of message it takes, and which tokens start and end a turn."""
+
     def __init__(self, template: Template, tokenizer: Tokenizer) -> None:
         self._template = template
         self.control = any_of(tokenizer.controls)
@@ -50,16 +52,23 @@ class Habits:
         self.takes_argument_text = False
         self._probe_calls()
         self.stop = any_of(self.stops)
-        # Added tokens that it writes, but that are not marked special.
+        # A tag is an added token that the template writes, but that is not marked special, such as <think>.
         written = "".join([template.source, *self._rendered])
-        tags = (text for text in tokenizer.added if len(text) > 2 and re.search(r"[<\[|｜]", text))
-        self.tags = [text for text in tags if text in written]
+        added = (text for text in tokenizer.added if len(text) > 2 and re.search(r"[<\[|｜]", text))
+        tags = [text for text in added if text in written]
+        self.tag = any_of(tags)
+        self.token = any_of([*tokenizer.controls, *tags])
+        self._initials = {name[0] for name in (*tokenizer.controls, *tags)}
+
+    def has_tokens(self, text: str) -> bool:
+        """Tell whether a text spells a control token or a tag. Most lack even their initials, which is seen sooner."""
+        return any(map(text.__contains__, self._initials)) and self.token.search(text) is not None
 
     def _user(self, text: str) -> Message:
         return {"role": "user", "content": as_parts(text) if self.needs_parts else text}
 
     def _render(self, messages: list[Message], prompts: bool = False, **variables: Any) -> str:
-        """Empty if it is refused."""
+        """Give the template's text for these messages, or an empty one if it refuses them."""
         with suppress(Refused):
             self._rendered.append(self._template.render(messages, variables, prompts))
             return self._rendered[-1]
@@ -90,7 +99,7 @@ class Habits:
             self.last_stop = self.last_call_stop = earlier[0]
 
     def _closing(self, after_last: str, after_earlier: str, between: str = "") -> list[str]:
-        """The control tokens that follow a turn whether or not another does."""
+        """Give the control tokens that follow a turn whether or not another does."""
         if between.strip():  # some always end with the start of a further answer
             shared = len(shared_start(after_last[::-1], between[::-1]))
             if len(self.control.findall(after_last[len(after_last) - shared :])) > 2:
@@ -99,7 +108,7 @@ class Habits:
 
     def _probe_calls(self) -> None:
         def render(arguments: Any, *more: Message) -> str:
-            return self._render([self._user(_QUESTION), probing_call(arguments), *more], tools=PROBING_TOOLS)
+            return self._render([self._user(_QUESTION), _probing_call(arguments), *more], tools=PROBING_TOOLS)
 
         arguments: Any = {"key": _VALUE}
         as_text = json.dumps(arguments, separators=(",", ":  "))
@@ -121,7 +130,7 @@ class Habits:
 
 
 def shared_start(first: str, second: str) -> str:
-    """The longest text that both texts start with."""
+    """Give the longest text that both texts start with."""
     for place, (one, other) in enumerate(zip(first, second, strict=False)):
         if one != other:
             return first[:place]

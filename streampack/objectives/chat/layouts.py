@@ -1,12 +1,10 @@
-"""The ways in which people save a conversation in a record."""
+"""Find the conversation in a record, in whichever of the usual layouts it was saved."""
 
 from dataclasses import dataclass, field
-from functools import lru_cache
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 from streampack.core import records
-from streampack.core.records import BadRecord, Record, is_whole
+from streampack.core.records import BadRecord, Record
 from streampack.objectives.chat.messages import (
     MEDIA_FIELDS,
     Message,
@@ -20,8 +18,6 @@ from streampack.objectives.chat.messages import (
     without_nulls,
 )
 
-_USUAL_ROLES = ("user", "assistant", "system")
-_NONE = frozenset[int]()
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _PREFERENCE_FIELDS = ("chosen", "rejected")
 _VERDICT_FIELDS = ("label", "kto_tag")
@@ -34,89 +30,42 @@ OTHER_FIELDS = (
     *_VERDICT_FIELDS,
 )
 _MEANINGFUL = frozenset(OTHER_FIELDS)
-_speaker = methodcaller("get", "from")  # as ShareGPT calls the role
 
 
-class Names:
-    """The fields that the settings name."""
+class Names(NamedTuple):
+    """These are the names that the settings give to a record's fields."""
 
-    def __init__(self, text: str, prompt: str, completion: str) -> None:
-        self.text = text
-        self.prompt = prompt
-        self.completion = completion
-        self.conversation = ("messages", "conversations") if text == "text" else (text,)
-        self.among = lru_cache(256)(self._among)
+    text: str
+    prompt: str
+    completion: str
 
-    def _among(self, fields: tuple[Any, ...]) -> _Present:
-        named = _MEANINGFUL | {name.lower().partition(".")[0] for name in (*self.conversation, self.completion)}
-        telling = tuple(name for name in fields if str(name).lower().partition(".")[0] in named)
-        meaningful = {str(name).lower(): name for name in fields if str(name).lower() in _MEANINGFUL}
-        may_refuse = not meaningful.keys().isdisjoint((*MEDIA_FIELDS, *_PREFERENCE_FIELDS, *_VERDICT_FIELDS))
-        others = [name for name in telling if name not in meaningful.values()]
-        is_alone = len(others) == 1 and others[0] in self.conversation and self.completion.lower() not in _MEANINGFUL
-        only = others[0] if is_alone else None
-        return _Present(telling, meaningful, may_refuse, only)
-
-
-class _Present(NamedTuple):
-    """What a record's names for its fields say. Most records of a file have the same."""
-
-    telling: tuple[Any, ...]  # those that may be part of a conversation
-    meaningful: dict[str, Any]  # those among OTHER_FIELDS, by their lower case
-    may_refuse: bool
-    conversation: str | None  # if only this one can hold the messages
+    @property
+    def conversation(self) -> tuple[str, ...]:
+        return ("messages", "conversations") if self.text == "text" else (self.text,)
 
 
 @dataclass(slots=True)
 class Conversation:
+    """A conversation holds a record's messages as templates expect them, and says which must not be learnt."""
+
     messages: list[Message]
-    unlearnt: frozenset[int] = _NONE  # the messages that are marked so
+    unlearnt: frozenset[int] = frozenset()  # the messages that are marked so
     num_prompts: int = 0  # the first messages, which a completion follows
     variables: dict[str, Any] = field(default_factory=dict)  # for the template: tools, documents and its own
-    # Only if it is plain: each message is just a role and a text, and there are no variables.
-    roles: tuple[str, ...] = ()
-    contents: list[str] = field(default_factory=list)
 
-
-def _usual_conversation(record: Record, names: Names, telling: tuple[Any, ...]) -> Conversation | None:
-    """The quick way, for a list of roles and texts, or a prompt and a completion, with nothing beside it."""
-    if len(telling) > 1:
-        telling = tuple([name for name in telling if record[name] is not None])
-    if len(telling) != 1:
-        return None
-    (name,) = telling
-    given = record[name]
-    if name == names.completion and name not in _MEANINGFUL and type(given) is str:
-        prompt = record.get(names.prompt)
-        if type(prompt) is not str or not is_whole(prompt) or not is_whole(given):
-            return None
-        messages = [{"role": "user", "content": prompt}, {"role": "assistant", "content": given}]
-        return Conversation(messages, _NONE, 1, {}, ("user", "assistant"), [prompt, given])
-    if name != names.conversation[0] or name in _MEANINGFUL or type(given) is not list:
-        return None
-    roles, contents = [], []
-    for item in given:
-        if type(item) is not dict or len(item) != 2:
-            return None
-        role, content = item.get("role"), item.get("content")
-        if type(content) is not str or role not in _USUAL_ROLES:
-            return None
-        roles.append(role)
-        contents.append(content)
-    return Conversation(given, _NONE, 0, {}, tuple(roles), contents)
+    @property
+    def is_plain(self) -> bool:
+        """This is true if each message is just a role and a text, and there are no variables."""
+        return not self.variables and all(len(one) == 2 and type(one.get("content")) is str for one in self.messages)
 
 
 def conversation_in(record: Record, names: Names) -> Conversation:
-    present = names.among(tuple(record))
-    if usual := _usual_conversation(record, names, present.telling):
-        return usual
-    fields = {name: plain(record[spelt]) for name, spelt in present.meaningful.items()}
-    if present.may_refuse:
+    """Read a record as a conversation, or raise BadRecord."""
+    fields = {name: plain(value) for spelt, value in record.items() if (name := str(spelt).lower()) in _MEANINGFUL}
+    if fields:
         refuse_media(fields)
         _refuse_preferences(fields, names)
-    items, num_prompts = record[present.conversation] if present.conversation else None, 0
-    if type(items) is not list:
-        items, num_prompts = _items(record, fields, names)
+    items, num_prompts = _items(record, fields, names)
     messages: list[Any] = list(map(usual_message, items))
     keeps_nulls = True
     unlearnt: list[int] = []
@@ -128,18 +77,12 @@ def conversation_in(record: Record, names: Names) -> Conversation:
         messages.insert(0, system)
         unlearnt = [number + 1 for number in unlearnt]
         num_prompts += 1
-    variables = {}
-    if fields:
-        variables = _variables(fields, keeps_nulls, is_sharegpt=any(map(_speaker, items)))
-    conversation = Conversation(messages, frozenset(unlearnt), num_prompts, variables)
-    if not variables and all(len(one) == 2 and type(one.get("content")) is str for one in messages):
-        conversation.roles = tuple([message["role"] for message in messages])
-        conversation.contents = [message["content"] for message in messages]
-    return conversation
+    variables = _variables(fields, keeps_nulls, is_sharegpt=any(item.get("from") for item in items)) if fields else {}
+    return Conversation(messages, frozenset(unlearnt), num_prompts, variables)
 
 
 def _convert_others(items: list[Any], messages: list[Any], keeps_nulls: bool) -> list[int]:
-    """Fill in the messages that are None. Gives the numbers of those that are marked not to be learnt."""
+    """Fill in the messages that are None, and give the numbers of those that are marked not to be learnt."""
     unlearnt = []
     for at, item in enumerate(items):
         if messages[at] is None:
@@ -152,16 +95,19 @@ def _convert_others(items: list[Any], messages: list[Any], keeps_nulls: bool) ->
 
 
 def plain_texts_in(record: Record, names: Names) -> tuple[str, str] | None:
-    """Its prompt and completion, if those two texts are all that it has."""
+    """Give a record's prompt and completion, or None unless those two texts are all that it has."""
     prompt, completion = (records.lookup(record, name) for name in (names.prompt, names.completion))
     if not (isinstance(prompt, str) and isinstance(completion, str)):
         return None
     conversation = conversation_in(record, names)
-    return (conversation.contents[0], conversation.contents[1]) if len(conversation.contents) == 2 else None
+    if not conversation.is_plain or len(conversation.messages) != 2:
+        return None
+    first, second = conversation.messages
+    return first["content"], second["content"]
 
 
 def _is_filled_with_nulls(item: Any) -> bool:
-    """A table gives every message all the fields that any has, so there a null is an absence."""
+    """Tell whether a message came from a table, which gives each message a null for every field that it lacks."""
     return type(item) is dict and None in item.values() and item.get("role") != "assistant"
 
 
@@ -181,7 +127,7 @@ def _refuse_preferences(fields: dict[str, Any], names: Names) -> None:
 
 
 def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[Any], int]:
-    """The messages as they were saved, and how many of them are a prompt."""
+    """Give a record's messages as they were saved, and say how many of them are a prompt."""
     completion = plain(records.lookup(record, names.completion))
     for name in names.conversation:
         given = records.lookup(record, name)

@@ -24,17 +24,16 @@ class Span(NamedTuple):
 
 @dataclass
 class Masked:
-    """A conversation's text, and where its messages are, by their numbers."""
+    """This holds a conversation's rendered text, and says where each message is in it, by the message's number."""
 
     messages: list[Message]
     text: str
     turns: dict[int, Span]  # what the model generates for each of the assistant's
     typed: dict[int, Span]  # the content of the others
-    unmatched: dict[int, str]  # by each place where the text parts from a generation prompt, the prompt's character
 
 
 def mask(template: Template, habits: Habits, messages: list[Message], variables: dict[str, Any], mark: str) -> Masked:
-    """`mark` is a character that the conversation does not hold."""
+    """Render a conversation and find its messages, using as a `mark` some character that it does not hold."""
     text = template.render(messages, variables)
     marked = [_marked(messages, number, mark) for number in range(len(messages))]
     unmarked, places = _without_marks(template.render(marked, variables), mark)
@@ -68,7 +67,7 @@ def mask(template: Template, habits: Habits, messages: list[Message], variables:
         else:
             raise BadRecord("the chat template leaves out an assistant's turn, or does not end it with a special token")
         turns[number] = Span(start, stop)
-    return Masked(messages, text, turns, typed, starts.unmatched)
+    return Masked(messages, text, turns, typed)
 
 
 def _next_typed(typed: dict[int, Span], number: int, start: int, end: int) -> int:
@@ -77,7 +76,7 @@ def _next_typed(typed: dict[int, Span], number: int, start: int, end: int) -> in
 
 
 class _Starts:
-    """Where each of the assistant's turns starts."""
+    """This finds where each of the assistant's turns starts."""
 
     def __init__(
         self,
@@ -96,7 +95,6 @@ class _Starts:
         self._mark = mark
         self._text = text
         self._places = places
-        self.unmatched: dict[int, str] = {}
         # By the role before: the generation prompt, and as much of it as that turn had. One render for
         # each turn would make a long conversation quadratic.
         self._known: dict[str, tuple[str, str]] = {}
@@ -123,7 +121,7 @@ class _Starts:
         return self._text.find(header, anchor, min(later, default=len(self._text)))
 
     def _prompt(self, number: int) -> tuple[int, str]:
-        """The last mark before this turn, and all that a model would be given after it."""
+        """Give the place of the last mark before a turn, and all that a model would be given after that mark."""
         if not number:
             if not self._habits.prompt:
                 raise BadRecord("it starts with the assistant, and the chat template has no generation prompt")
@@ -139,12 +137,14 @@ class _Starts:
         if self._text.startswith(prompt, anchor):
             return prompt
         shared = shared_start(prompt, self._text[anchor : anchor + len(prompt)])
-        self.unmatched[anchor + len(shared)] = prompt[len(shared)]
         return _UNFINISHED.sub("", shared)  # <think> and <tool_call> have no beginning in common
 
 
 def _without_marks(rendered: str, mark: str) -> tuple[str, dict[int, int]]:
-    """And where each mark first stood, by its code: twice its message's number, and one more for the end."""
+    """Give the text without its marks, and the place where each mark first stood.
+
+    A mark's code is twice its message's number for the start of the content, and one more for its end.
+    """
     pieces = rendered.split(mark)
     places: dict[int, int] = {}
     place = 0
@@ -156,7 +156,10 @@ def _without_marks(rendered: str, mark: str) -> tuple[str, dict[int, int]]:
 
 
 def _marked(messages: list[Message], number: int, mark: str) -> Message:
-    """The same object if it needs no mark. The assistant gets one only where it goes on with another turn."""
+    """Give a message with marks around its content, or the same object if it needs none.
+
+    The assistant's message gets a mark only where another of the assistant's follows it.
+    """
     message = messages[number]
     opening, closing = f"{mark}{2 * number}{mark}", f"{mark}{2 * number + 1}{mark}"
     content = message.get("content")
@@ -182,7 +185,7 @@ def _marked(messages: list[Message], number: int, mark: str) -> Message:
 
 
 def _around(content: Any, opening: str, closing: str) -> Any:
-    """Inside any white space, so that trimming works as ever. In other JSON, around its last key or text."""
+    """Put marks around a text, inside its white space so that trimming still works, or around JSON's last text."""
     if isinstance(content, str):
         start, stop = len(content) - len(content.lstrip()), len(content.rstrip())
         return content[:start] + opening + content[start:stop] + closing + content[max(start, stop) :]

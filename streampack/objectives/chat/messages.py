@@ -1,4 +1,4 @@
-"""One message, tool or call, from however it was saved to how transformers' templates expect it."""
+"""Convert a message, a tool or a call from however it was saved to what transformers' templates expect."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from streampack.core.records import MISSING, BadRecord, is_whole
 
 Message = dict[str, Any]
 
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+_REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _LOSS_MARKS = ("weight", "train", "training", "loss")
 _ROLES = {
     "human": "user",
@@ -26,7 +26,7 @@ MEDIA_FIELDS = ("image", "images", "video", "videos", "audio", "audios")
 
 
 def plain(value: Any) -> Any:
-    """A copy, as JSON would give it. pandas has arrays for lists, and NaN for null."""
+    """Copy a value into the types that JSON would give, since pandas has arrays for lists and NaN for null."""
     kind = type(value)
     if kind is str or value is None:
         return value
@@ -47,7 +47,7 @@ def without_nulls(value: Any) -> Any:
 
 
 def parsed(value: Any, what: str) -> Any:
-    """A table's cell, or a column of varying structure, holds JSON as text."""
+    """Decode a value if it is a text, since a table's cell, or a column of varying structure, holds JSON as text."""
     if not isinstance(value, str):
         return value
     try:
@@ -74,7 +74,7 @@ def refuse_media(fields: Mapping[str, Any]) -> None:
 
 
 def usual_message(item: Any) -> Message | None:
-    """The quick way, if it is only a known role and a text, or ShareGPT's call."""
+    """Convert a message that is only a known role and a text. Give None for any other, which needs `to_message`."""
     if type(item) is not dict or len(item) != 2:
         return None
     if "from" in item:
@@ -85,13 +85,14 @@ def usual_message(item: Any) -> Message | None:
         return None
     if role in _SPOKEN_ROLES and is_whole(content):
         return {"role": _SPOKEN_ROLES[role], "content": content}
-    if role == "function_call" and content.startswith('{"') and "null" not in content:
-        return {"role": "assistant", "tool_calls": [_call(parsed(content, "a `function_call`"))]}
     return None
 
 
 def to_message(item: Any, keeps_nulls: bool) -> tuple[Message, bool | None]:
-    """From a `plain` copy, which it may change. And whether it is marked to be learnt, if it is marked."""
+    """Convert any saved message, and say whether it is marked to be learnt, or give None for that if it has no mark.
+
+    The item must be a `plain` copy, as it may be changed.
+    """
     if not isinstance(item, dict):
         raise BadRecord(f"a message needs `role` and `content`, or `from` and `value`: {item!r:.100}")
     message = {str(name).lower(): value for name, value in item.items() if value is not None}
@@ -111,7 +112,7 @@ def to_message(item: Any, keeps_nulls: bool) -> tuple[Message, bool | None]:
     _gather_calls(message, keeps_nulls)
     if "content" in message:
         _gather_content(message)
-    reasoning = next(map(message.get, filter(message.__contains__, REASONING_FIELDS)), None)
+    reasoning = next(map(message.get, filter(message.__contains__, _REASONING_FIELDS)), None)
     if reasoning is not None:  # under both names that templates read, as transformers gives it
         message.setdefault("thinking", reasoning)
         message["reasoning_content"] = reasoning
@@ -164,7 +165,7 @@ def _call(call: Any) -> dict[str, Any]:
 
 
 def _gather_content(message: Message) -> None:
-    """A list of parts keeps only its texts. Only a tool's result may be other JSON."""
+    """Make a message's content a text or a list of text parts. Only a tool's result may stay other JSON."""
     content = message["content"]
     if isinstance(content, list) and all(isinstance(part, dict) and _is_part(part) for part in content):
         texts = []
@@ -193,7 +194,7 @@ def has_parts(message: Message) -> bool:
 
 
 def to_tool(tool: Any, keeps_nulls: bool, is_bare: bool) -> dict[str, Any]:
-    """`is_bare` says that its layout leaves out the wrapper that templates expect around a function."""
+    """Convert a saved tool. If its layout `is_bare`, add the wrapper that templates expect around a function."""
     tool = parsed(tool, "a tool")
     if not keeps_nulls:
         tool = without_nulls(tool)

@@ -1,27 +1,23 @@
-"""The `chat` objective."""
+"""The `chat` objective checks its settings, and takes each record through the steps that this package lists."""
 
 import json
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, ClassVar
 
 from streampack.core import keyed
-from streampack.core.records import BadRecord, PartlyDone, Record
+from streampack.core.records import BadRecord, Record
 from streampack.core.tokens import ID_MASK, Tokens
 from streampack.errors import ConfigError
 from streampack.objectives.causal import Causal
 from streampack.objectives.chat.document import to_document, to_tokens
 from streampack.objectives.chat.habits import PROBING_TOOLS
-from streampack.objectives.chat.layouts import OTHER_FIELDS, Names, conversation_in, plain_texts_in
+from streampack.objectives.chat.layouts import OTHER_FIELDS, Conversation, Names, conversation_in, plain_texts_in
 from streampack.objectives.chat.runs import Run
-from streampack.objectives.chat.scribe import Scribe, TrainOn
-from streampack.objectives.chat.writer import Learnt
+from streampack.objectives.chat.writer import TrainOn, Writer
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
-
-_names = lru_cache(8)(Names)
 
 
 class Chat(Causal, tag="chat", frozen=True):
@@ -48,21 +44,21 @@ class Chat(Causal, tag="chat", frozen=True):
             )
         if spec.bos is not None or spec.eos is not None:
             raise ConfigError("a chat template places its own BOS and EOS: leave `bos` and `eos` out")
-        scribe = self._scribe(tokenizer)
-        known = sorted(scribe.writer.template.variable_names) if scribe else []
+        writer = self._writer(tokenizer)
+        known = sorted(writer.template.variable_names) if writer else []
         if unknown := [name for name in self.chat_template_kwargs or {} if name not in known]:
             raise ConfigError(f"chat_template_kwargs: the chat template has no `{unknown[0]}`, only {known}")
-        if scribe:
-            self._try_template(scribe, tokenizer)
+        if writer:
+            self._try_template(writer, tokenizer)
         elif "eos" not in tokenizer.roles:
             raise ConfigError("the tokenizer has no chat template, nor an EOS to end a completion: give a `template`")
         return replace(super().adapt(spec, packing, tokenizer), overflow="truncate")
 
-    def _try_template(self, scribe: Scribe, tokenizer: Tokenizer) -> None:
-        """On a plain conversation, so that one that can never work is refused at construction."""
+    def _try_template(self, writer: Writer, tokenizer: Tokenizer) -> None:
+        """Write a plain conversation, so that a template that can never work is refused at construction."""
         messages = [{"role": role, "content": f"Turn {n}."} for n, role in enumerate(("user", "assistant") * 2)]
         try:
-            found = scribe.runs(messages, {}, Learnt((1, 3), has_rest=False))
+            found = writer.write(Conversation(messages))
         except BadRecord as error:
             raise ConfigError(f"{error}. Give the objective a `template` that writes each message as it is.") from None
         names = {token: name for name, token in tokenizer.controls.items()}
@@ -76,7 +72,7 @@ class Chat(Causal, tag="chat", frozen=True):
             return None
         return self.template if self.template and self.template is not True else tokenizer.chat_template
 
-    def _scribe(self, tokenizer: Tokenizer, has_tools: bool = False) -> Scribe | None:
+    def _writer(self, tokenizer: Tokenizer, has_tools: bool = False) -> Writer | None:
         source, variables = self._source(tokenizer), self.chat_template_kwargs or {}
         if has_tools and tokenizer.tool_template and source == tokenizer.chat_template:
             source = tokenizer.tool_template
@@ -84,42 +80,17 @@ class Chat(Causal, tag="chat", frozen=True):
         return _compiled(source, tokenizer, json.dumps(variables), self.train_on) if source else None
 
     def fields(self, text_field: str) -> tuple[str, ...]:
-        names = _names(text_field, self.prompt_field, self.completion_field)
+        names = Names(text_field, self.prompt_field, self.completion_field)
         return tuple(dict.fromkeys((*names.conversation, names.prompt, names.completion, *OTHER_FIELDS)))
 
-    def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> Any:
-        return self._documenter(text_field, tokenizer)(record)
+    def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:
+        names = Names(text_field, self.prompt_field, self.completion_field)
+        conversation = conversation_in(record, names)
+        writer = self._writer(tokenizer, has_tools="tools" in conversation.variables)
+        runs = writer.write(conversation) if writer else self._without_template(record, names, tokenizer)
+        return to_document(runs) if runs else b""
 
-    def plain_documents(self, chunk: list[Any], text_field: str, tokenizer: Tokenizer) -> list[bytes] | None:
-        document_of = self._documenter(text_field, tokenizer)
-        documents: list[Any] = []
-        is_done = True
-        for record in chunk:
-            try:
-                documents.append(document_of(record))
-            except Exception:  # which will come again where its place can be told
-                documents.append(record)
-                is_done = False
-        return documents if is_done else PartlyDone(documents)
-
-    def _documenter(self, text_field: str, tokenizer: Tokenizer) -> Callable[[Record], Any]:
-        names = _names(text_field, self.prompt_field, self.completion_field)
-        scribes: dict[bool, Scribe | None] = {}
-
-        def document(record: Record) -> Any:
-            conversation = conversation_in(record, names)
-            has_tools = "tools" in conversation.variables
-            if has_tools not in scribes:
-                scribes[has_tools] = self._scribe(tokenizer, has_tools)
-            scribe = scribes[has_tools]
-            if scribe is None:
-                return self._without_template(record, names, tokenizer)
-            found = scribe.document(conversation)
-            return b"" if found is None else found
-
-        return document
-
-    def _without_template(self, record: Record, names: Names, tokenizer: Tokenizer) -> Any:
+    def _without_template(self, record: Record, names: Names, tokenizer: Tokenizer) -> list[Run]:
         texts = plain_texts_in(record, names)
         if texts is None:
             raise ConfigError(
@@ -129,13 +100,13 @@ class Chat(Causal, tag="chat", frozen=True):
         prompt, completion = texts
         bos: list[Run] = [(token, None) for token in tokenizer.template.prefix]
         text = (prompt + completion, 0 if self.train_on == "all" else len(prompt))
-        return to_document([*bos, text, (tokenizer.roles["eos"], 0)]) if prompt or completion else b""
+        return [*bos, text, (tokenizer.roles["eos"], 0)] if prompt or completion else []
 
-    def encode(self, documents: list[Any], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
+    def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
         first_text = 0 if self._source(tokenizer) else len(tokenizer.template.prefix)
         return to_tokens(documents, tokenizer, counts, first_text)
 
 
 @lru_cache(8)
-def _compiled(source: str, tokenizer: Tokenizer, variables_json: str, train_on: TrainOn) -> Scribe:
-    return Scribe(source, tokenizer, json.loads(variables_json), train_on)
+def _compiled(source: str, tokenizer: Tokenizer, variables_json: str, train_on: TrainOn) -> Writer:
+    return Writer(source, tokenizer, json.loads(variables_json), train_on)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from streampack.core.records import BadRecord
@@ -15,7 +16,10 @@ _WORD = re.compile(r"[A-Za-z0-9]+")
 
 
 def check(masked: Masked, variables: dict[str, Any], habits: Habits) -> int:
-    """Raises BadRecord. Gives the number of earlier turns whose reasoning was dropped, which is a template's right."""
+    """Raise BadRecord if the template left out a part of the conversation.
+
+    A template may drop the reasoning of earlier turns, so give the number of turns where it did.
+    """
     messages, num_dropped = masked.messages, 0
     for number, (start, stop) in masked.turns.items():
         message, written = messages[number], masked.text[start:stop]
@@ -52,12 +56,17 @@ def _reasoning_and_answer(message: Message) -> tuple[list[str], list[str]]:
 
 
 def _is_in(text: str, written: str) -> bool:
-    text = text.strip()
-    return text in written or json.dumps(text, ensure_ascii=False)[1:-1] in written
+    return any(spelling in written for spelling in _spellings(text.strip()))
+
+
+def _spellings(text: str) -> Iterator[str]:
+    """Yield a text as it is, and then as it would stand in JSON."""
+    yield text
+    yield json.dumps(text, ensure_ascii=False)[1:-1]
 
 
 def _have_words_in(value: Any, written: str) -> bool:
-    """Templates quote and escape values in many ways, none of which changes a plain word."""
+    """Tell whether the first word of each text in a value was written. No quoting or escaping changes a plain word."""
     words = (_WORD.search(text) for text in strings_in(value))
     return all(word[0] in written for word in words if word)
 
@@ -65,8 +74,9 @@ def _have_words_in(value: Any, written: str) -> bool:
 def _check_calls(calls: list[dict[str, Any]], written: str, number: int) -> None:
     functions = [call["function"] for call in calls]
     names = Counter(function["name"] for function in functions)
-    if any(written.count(name) < count for name, count in names.items()):
-        raise BadRecord(f"the chat template leaves out a tool call of message {number + 1}")
+    for name, count in names.items():
+        if all(written.count(spelling) < count for spelling in _spellings(name)):
+            raise BadRecord(f"the chat template leaves out a tool call of message {number + 1}")
     for function in functions:
         arguments = function["arguments"]
         if not _have_words_in([arguments, list(arguments) if isinstance(arguments, dict) else ""], written):
@@ -79,5 +89,5 @@ def _check_tools(tools: list[dict[str, Any]], masked: Masked, habits: Habits) ->
         own.append(masked.text[place:start])
         place = stop
     written = "".join([*own, masked.text[place:]])
-    if not habits.writes_tools or any(tool.get("function", tool)["name"] not in written for tool in tools):
+    if not habits.writes_tools or not all(_is_in(tool.get("function", tool)["name"], written) for tool in tools):
         raise BadRecord("the chat template leaves out its `tools`")

@@ -12,7 +12,7 @@ DROPPED_REASONING = -1  # in place of an id: the last run, which only carries a 
 
 
 def cut(text: str, learnt: list[Span], control: re.Pattern[str], ids: Mapping[str, int]) -> list[Run]:
-    """`learnt` is in order."""
+    """Cut a text at its control tokens, and at the end of each span that is learnt. The spans must be in order."""
     controls = {found.start(): found[0] for found in control.finditer(text)}
     stops = {start + len(name) for start, name in controls.items()}
     edges = sorted({0, len(text), *controls, *stops, *(span.stop for span in learnt)})
@@ -30,24 +30,8 @@ def cut(text: str, learnt: list[Span], control: re.Pattern[str], ids: Mapping[st
     return runs
 
 
-def without_breaks(runs: list[Run], special_break: str, tag_break: str) -> list[Run]:
-    """No text can spell a special token. To keep one from spelling a tag, it is cut in two there."""
-    mended: list[Run] = []
-    for item, start in runs:
-        if isinstance(item, int):
-            mended.append((item, start))
-            continue
-        for piece in item.split(tag_break):
-            is_learnt = start is not None and start < len(piece)
-            own_start = len(piece[:start].replace(special_break, "")) if is_learnt else None
-            mended.append((piece.replace(special_break, ""), own_start))
-            if start is not None:
-                start = max(0, start - len(piece) - 1)
-    return mended
-
-
 def stripped(runs: list[Run], stripping: Mapping[int, tuple[bool, bool]]) -> list[Run]:
-    """Some control tokens swallow the white space beside them."""
+    """Remove the white space beside those control tokens that swallow it, as the tokenizer would."""
 
     def swallows(at: int, side: int) -> bool:
         token = runs[at][0] if 0 <= at < len(runs) else None

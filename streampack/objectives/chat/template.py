@@ -1,9 +1,8 @@
-"""A chat template in Jinja's sandbox, as transformers runs it."""
+"""Run a chat template in Jinja's sandbox, as transformers does."""
 
 import json
 import re
 from contextlib import suppress
-from copy import copy
 from datetime import date
 from typing import Any
 
@@ -31,17 +30,17 @@ class Refused(BadRecord):
     """The template itself will not write this conversation."""
 
 
-class Environment(ImmutableSandboxedEnvironment):
+class _Environment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-        self.filters["tojson"] = to_json
+        self.filters["tojson"] = _to_json
 
     def parsed(self, source: str) -> nodes.Template:
         # Generation marks are not needed, but their scope and the white space around them must stay as they are.
         return self.parse(_GENERATION_TAG.sub(lambda tag: f"{{%{tag[1]} {tag[2] or ''}with {tag[3]}%}}", source))
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Most of a template's time would go on the sandbox's checks of what is plainly safe."""
+        """Look up an attribute, and skip the sandbox's slow checks where it is plainly safe."""
         kind = type(obj)
         if kind is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
@@ -57,21 +56,21 @@ def _raise_exception(message: str) -> None:
     raise jinja2.TemplateError(message)
 
 
-def to_json(
+def _to_json(
     value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
 ) -> str:
-    """Jinja's own escapes HTML and sorts keys."""
+    """Write JSON as transformers does, since Jinja's own filter escapes HTML and sorts keys."""
     if not (ensure_ascii or sort_keys) and indent is None and separators is None:
         return _USUAL_JSON.encode(value)
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 class Template:
-    """With the variables that hold for a whole run."""
+    """This is a compiled chat template, together with the variables that are the same for every conversation."""
 
     def __init__(self, source: str, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
         self.source = source
-        environment = Environment()
+        environment = _Environment()
         try:
             tree = environment.parsed(source)
             self._template = environment.from_string(tree)
@@ -89,13 +88,8 @@ class Template:
             **variables,
         }
 
-    def within(self, environment: Environment) -> Template:
-        other = copy(self)
-        other._template = environment.from_string(environment.parsed(self.source))
-        return other
-
     def render(self, messages: list[Message], variables: dict[str, Any], prompts: bool = False) -> str:
-        """If it `prompts`, with the generation prompt."""
+        """Give the text of a conversation, followed by the generation prompt if `prompts` is set, or raise Refused."""
         given = {**self._variables, **variables, "messages": messages, "add_generation_prompt": prompts}
         try:
             return "".join(self._template.root_render_func(self._template.new_context(given, shared=True)))
