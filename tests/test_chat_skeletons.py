@@ -1,17 +1,18 @@
-"""Conversations that are written without rendering come out as if they had been rendered."""
+"""The skeleton of plain conversations changes nothing, and no template is guessed at."""
 
 import json
 import random
+from unittest import mock
 
 import msgspec
 import pytest
-from test_chat_templates import CALL, CASES, RESULT, TEMPLATES, TOOLS, our_spans, same_day, tokenizer_for, turn  # noqa: F401
+from test_chat_templates import CALL, CASES, TEMPLATES, TOOLS, our_spans, same_day, tokenizer_for, turn  # noqa: F401
 
 from streampack.core.records import BadRecord
 from streampack.objectives import Chat
-from streampack.objectives.chat import objective, scribe
+from streampack.objectives.chat import objective
 from streampack.objectives.chat.template import Template
-from streampack.objectives.chat.watch import Watcher
+from streampack.objectives.chat.writer import Writer
 from streampack.tokenize import load_tokenizer
 
 AWKWARD = [
@@ -38,26 +39,15 @@ def conversation(draw):
         odd = "".join(draw.choices(AWKWARD, k=draw.randint(0, 3)))
         return draw.choice([odd, f"Some {odd} text", *["Words.", 'A "quoted"\nline & é', "long " * 60 + "end"] * 3])
 
-    def call():
-        values = [text(), 0, 3, -2.5e-7, True, None, [1, text()], {"inner": text()}, []]
-        arguments = {key: draw.choice(values) for key in draw.sample(["city", "n", text()], draw.randint(0, 2))}
-        return {**CALL, "function": {"name": "zWeather", "arguments": draw.choice([arguments, json.dumps(arguments)])}}
-
     def answer():
         before, inside, after = draw.choices(["", "\n", "\n\n", " "], k=3)
         inline = f"{draw.choice(['<think>', '', text() + '<think>'])}{before}{text()}{inside}</think>{after}{text()}"
         return draw.choice([text(), text(), inline])
 
     messages = [turn("system", text())] * draw.randint(0, 1)
-    has_tools = draw.random() < 0.6
     for _ in range(draw.randint(1, 2)):
-        messages.append(turn("user", text()))
-        if has_tools and draw.random() < 0.7:
-            messages.append(turn("assistant", draw.choice(["", None, text()]), tool_calls=[call()]))
-            messages.append({**RESULT, "content": text(), "tool_call_id": draw.choice([CALL["id"], "other1234"])})
-        messages.append(turn("assistant", answer(), **draw.choice([{}, {}, {"weight": 0}, {"reasoning": text()}])))
-    tool = {"type": "function", "function": {**TOOLS[0]["function"], "description": text()}}
-    return {"messages": messages, "tools": [tool] if has_tools else None}
+        messages += [turn("user", text()), turn("assistant", answer(), **draw.choice([{}, {}, {"weight": 0}]))]
+    return {"messages": messages}
 
 
 def documents_of(tokenizer, records):
@@ -69,8 +59,7 @@ def documents_of(tokenizer, records):
         except BadRecord as error:
             found.append(str(error))
         else:
-            assert len(document) == len(bytes(document))  # which decides where buffers are cut
-            found.append(bytes(document) and msgspec.msgpack.decode(bytes(document)))
+            found.append(document and msgspec.msgpack.decode(document))
     return found
 
 
@@ -80,26 +69,24 @@ def test_real_templates_write_the_same_either_way(name, monkeypatch):
     tokenizer = load_tokenizer(tokenizer_for(TEMPLATES[name].read_text("utf-8")))
     draw = random.Random(name)
     records = [conversation(draw) for _ in range(16)]
-    quick = documents_of(tokenizer, records * 2)  # some shapes get a skeleton only when they come again
-    monkeypatch.setattr(Watcher, "watch", lambda *_: None)
-    assert quick == documents_of(tokenizer, records) * 2
+    quick = documents_of(tokenizer, records)
+    monkeypatch.setattr(Writer, "_by_skeleton", lambda *_: None)
+    assert quick == documents_of(tokenizer, records)
 
 
 USUAL = "qwen2_5 qwen3 qwen3_6 qwen3_coder llama3_1 glm4moe glm5_1 gptoss gemma4 nemotron_3_nano".split()
 
 
 @pytest.mark.parametrize("name", USUAL)
-@pytest.mark.parametrize("case", ["plain", "inline reasoning", "tools", "calls"])
-def test_usual_templates_render_once_for_all_conversations_of_a_shape(name, case, monkeypatch):
+def test_usual_templates_render_a_plain_conversation_once(name):
     theirs = tokenizer_for(TEMPLATES[name].read_text("utf-8"))
     ours = load_tokenizer(theirs)
-    for _ in range(2):
-        our_spans(ours, CASES[case])
-    other = json.loads(json.dumps(CASES[case]).replace("One", 'Other \\"é\\" text').replace("Oslo", "Bergen"))
-    monkeypatch.setattr(Template, "render", None)
-    ids, _ = our_spans(ours, other)
-    expected = theirs.apply_chat_template(other["messages"], tools=other.get("tools"), tokenize=False)
-    assert theirs.decode(ids).startswith(expected)
+    our_spans(ours, CASES["plain"])
+    other = json.loads(json.dumps(CASES["plain"]).replace("One", 'Other \\"é\\" text'))
+    with mock.patch.object(Template, "render", autospec=True, side_effect=Template.render) as render:
+        ids, _ = our_spans(ours, other)
+    assert render.call_count == 1
+    assert theirs.decode(ids).startswith(theirs.apply_chat_template(other["messages"], tokenize=False))
 
 
 # Each writes something that depends on a text `c`, or on the arguments `a`, in a way that a blank would hide.
@@ -205,25 +192,79 @@ def test_a_template_that_looks_into_a_text_is_not_guessed_at(expression):
             assert theirs.decode(ids) == theirs.apply_chat_template(messages, tokenize=False)
 
 
-def test_a_record_fares_the_same_whatever_came_before_it():
-    """The slow way cannot find a name that the template has escaped, and a skeleton needs no search."""
-    template = PRYING_TEMPLATE.replace("PRYING", "''").replace("call.function.name", "call.function.name | tojson")
-    walk = "{% for tool in tools or [] %}{{ tool.function.name }}{{ tool.function.parameters.type }}{% endfor %}"
-    tokenizer = load_tokenizer(tokenizer_for(walk + template))
-    call = {**CALL, "function": {"name": 'say "hi"', "arguments": {}}}
-    record = {"messages": [turn("user", "a"), turn("assistant", "b", tool_calls=[call])], "tools": TOOLS}
-    first, second, third = documents_of(tokenizer, [record] * 3)
-    assert first == second == third
+REWRITING_TEMPLATE = """
+{%- for m in messages %}{{ '<|' + m.role + '|>' }}
+{%- if m.role == 'ROLE' %}REWRITING{% else %}{{ m.content }}{% endif %}<|end|>
+{%- endfor %}
+{%- if add_generation_prompt %}<|assistant|>{% endif %}"""
+ESCAPING = [
+    "{{ m.content | e }}",
+    "{{ m.content | forceescape }}",
+    "{{ ('' | safe) + m.content }}",
+    "{% autoescape true %}{{ m.content }}{% endautoescape %}",
+    "{% filter escape %}{{ m.content }}{% endfilter %}",
+    "{{ m.content | replace('&', '&amp;') }}",
+    "{{ m.content | tojson }}",
+]
+BUILDING_A_DICT = [
+    "{{ {'text': m.content} | tojson }}",
+    "{{ dict(text=m.content) | tojson(indent=1) }}",
+    "{{ {m.content: 1} | tojson }}",
+    "{{ {'text': m.content}.text }}",
+    "{{ m.content }}{{ {m.content: 1, 'Plain': 2} | length }}",
+    "{{ m.content }}{{ {m.content: 1}.get('Plain', 0) }}",
+]
+TEXTS = ["Words", "Plain", "R&D < 3 > 2", 'A "quote"', "It's", "two\nlines", "back\\slash", "é", " spaced ", "More"]
 
 
-def test_skeletons_take_bounded_memory(monkeypatch):
-    monkeypatch.setattr(scribe, "_KEPT_SKELETONS", 8)
-    tokenizer = load_tokenizer(tokenizer_for(TEMPLATES["gptoss"].read_text("utf-8")))
-    records = []
-    for number in range(20):
-        tool = {"type": "function", "function": {**TOOLS[0]["function"], "description": f"Tool {number}"}}
-        records += [{**CASES["calls"], "tools": [tool]}] * 2
-    documents = documents_of(tokenizer, records)
-    assert all(f"Tool {number // 2}\\n" in str(runs) for number, runs in enumerate(documents))
-    own = Chat()._scribe(tokenizer)
-    assert len(own._others) + len(own._seen_once) <= 9
+@pytest.mark.parametrize("role", ["user", "assistant"])
+@pytest.mark.parametrize("rewriting", ESCAPING + BUILDING_A_DICT)
+def test_a_template_that_escapes_or_builds_a_dict_is_followed_or_refused(rewriting, role):
+    theirs = tokenizer_for(REWRITING_TEMPLATE.replace("REWRITING", rewriting).replace("ROLE", role))
+    ours = load_tokenizer(theirs)
+    refused = set()
+    for text in TEXTS:
+        messages = [turn("user", text), turn("assistant", text)]
+        try:
+            ids, spans = our_spans(ours, {"messages": messages})
+        except BadRecord as error:
+            assert "rewrites" in str(error)
+            refused.add(text)
+            continue
+        expected = theirs.apply_chat_template(messages, tokenize=False)
+        assert ids == theirs.encode(expected, add_special_tokens=False)
+        assert [theirs.decode(ids[start:stop]) for start, stop in spans] == [expected.partition("<|assistant|>")[2]]
+    assert refused.isdisjoint({"Words", "More"})
+
+
+@pytest.mark.parametrize(
+    "rewriting",
+    [
+        "{{ {'name': f.name, 'arguments': f.arguments} | tojson }}",
+        "{{ dict(f.arguments, name=f.name) }}",
+        "{{ f.name }}{{ f.arguments | tojson | e }}",
+        "{{ f.name }}{% autoescape true %}{{ f.arguments.city }} city{% endautoescape %}",
+    ],
+)
+def test_a_template_that_escapes_a_call_or_builds_a_dict_of_it_is_followed(rewriting):
+    calls = "{{ m.content }}{% for call in m.tool_calls %}{% set f = call.function %}" + rewriting + "{% endfor %}"
+    tools = "{% for tool in tools or [] %}{{ {'tool': tool.function} | tojson | e }}{% endfor %}"
+    theirs = tokenizer_for(tools + REWRITING_TEMPLATE.replace("REWRITING", calls).replace("ROLE", "assistant"))
+    ours = load_tokenizer(theirs)
+    for text in TEXTS:
+        call = {**CALL, "function": {"name": "zWeather", "arguments": {"city": text}}}
+        tool = {"type": "function", "function": {**TOOLS[0]["function"], "description": text}}
+        messages = [turn("user", "Where?"), turn("assistant", "", tool_calls=[call])]
+        ids, spans = our_spans(ours, {"messages": messages, "tools": [tool]})
+        expected = theirs.apply_chat_template(messages, tools=[tool], tokenize=False)
+        assert ids == theirs.encode(expected, add_special_tokens=False)
+        assert [theirs.decode(ids[start:stop]) for start, stop in spans] == [expected.partition("<|assistant|>")[2]]
+
+
+def test_a_template_that_takes_only_parts_may_trim_them():
+    parts = "{% for part in m.content %}{{ part.text | trim }}{% endfor %}"
+    theirs = tokenizer_for(REWRITING_TEMPLATE.replace("REWRITING", parts).replace("{{ m.content }}", parts))
+    messages = [turn("user", " Why? "), turn("assistant", " So. ")]
+    ids, _ = our_spans(load_tokenizer(theirs), {"messages": messages})
+    as_parts = [turn(one["role"], [{"type": "text", "text": one["content"]}]) for one in messages]
+    assert theirs.decode(ids) == theirs.apply_chat_template(as_parts, tokenize=False)

@@ -1,4 +1,4 @@
-"""An objective says what a model is to learn: which part of a record is a document, and which arrays its rows become."""
+"""An objective says what a model learns: which part of a record is a document, and which arrays its rows become."""
 
 from streampack.objectives.base import Objective
 from streampack.objectives.causal import Causal

@@ -63,14 +63,18 @@ class Writer:
         skeleton = self._skeleton(tuple(message["role"] for message in messages), learnt)
         if skeleton is None or self._habits.has_tokens("".join(contents)):
             return None
-        return skeleton.runs_for(contents, self.template.render(messages, {}))
+        return skeleton.runs_for(contents, self._rendered(messages))
 
     def _new_skeleton(self, roles: tuple[str, ...], learnt: tuple[int, ...]) -> Skeleton | None:
         messages = blank_messages(roles)
         try:
-            return Skeleton(self.template.render(messages, {}), self._by_masking(messages, {}, learnt))
+            return Skeleton(self._rendered(messages), self._by_masking(messages, {}, learnt))
         except BadRecord:  # masking a real conversation will say what is wrong with it, if anything
             return None
+
+    def _rendered(self, plain_messages: list[Message]) -> str:
+        messages = forms.preferred(plain_messages, self._habits) if self._habits.needs_parts else plain_messages
+        return self.template.render(messages, {})
 
     def _by_masking(self, messages: list[Message], variables: dict[str, Any], learnt: tuple[int, ...]) -> list[Run]:
         """Give the runs of any conversation, by finding its turns in its own rendered text."""
