@@ -2,9 +2,9 @@
 
 import json
 import random
+from collections import Counter
 from unittest import mock
 
-import msgspec
 import pytest
 from test_chat_templates import CALL, CASES, TEMPLATES, TOOLS, our_spans, same_day, tokenizer_for, turn  # noqa: F401
 
@@ -50,7 +50,7 @@ def conversation(draw):
     return {"messages": messages}
 
 
-def documents_of(tokenizer, records):
+def flagged_ids_of(tokenizer, records):
     objective._compiled.cache_clear()
     found = []
     for record in records:
@@ -59,7 +59,7 @@ def documents_of(tokenizer, records):
         except BadRecord as error:
             found.append(str(error))
         else:
-            found.append(document and msgspec.msgpack.decode(document))
+            found.append(document and Chat().encode([document], tokenizer, None, Counter()).ids.tolist())
     return found
 
 
@@ -69,9 +69,9 @@ def test_real_templates_write_the_same_either_way(name, monkeypatch):
     tokenizer = load_tokenizer(tokenizer_for(TEMPLATES[name].read_text("utf-8")))
     draw = random.Random(name)
     records = [conversation(draw) for _ in range(16)]
-    quick = documents_of(tokenizer, records)
+    quick = flagged_ids_of(tokenizer, records)
     monkeypatch.setattr(Writer, "_by_skeleton", lambda *_: None)
-    assert quick == documents_of(tokenizer, records)
+    assert quick == flagged_ids_of(tokenizer, records)
 
 
 USUAL = "qwen2_5 qwen3 qwen3_6 qwen3_coder llama3_1 glm4moe glm5_1 gptoss gemma4 nemotron_3_nano".split()
