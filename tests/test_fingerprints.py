@@ -34,6 +34,7 @@ FIXED = {
     "seq_len": ({"packing": "greedy"}, {"seq_len": 32}),
     "seed": ({}, {"seed": 1}),
     "shuffle": ({}, {"shuffle": False}),
+    "row_order": ({}, {"row_order": "balanced"}),
     "packing": ({}, {"packing": "greedy"}),
     "objective": ({}, {"objective": "mlm"}),
     "bos": ({}, {"bos": False}),
