@@ -8,12 +8,11 @@ import re
 import shutil
 from collections import Counter
 from itertools import islice
-from unittest.mock import patch
 
 import lightning
 import pytest
 import transformers
-from helpers import GPT2, check_promises, cli, dataset, global_rows, make_shards, through_json, tiny_model, write_jsonl
+from helpers import check_promises, cli, dataset, global_rows, make_shards, through_json, tiny_model, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import FaultServer
@@ -21,7 +20,6 @@ from servers import FaultServer
 from streampack import ConfigError, DataError, StateError
 from streampack.integrations.lightning import DataModule
 from streampack.integrations.transformers import Trainer
-from streampack.tokenize import load_tokenizer
 
 BOS, EOS, PAD, MASK = 256, 257, 258, 259
 
@@ -101,35 +99,6 @@ def test_any_phases_give_one_stream_that_resumes_and_seeks_anywhere(corpus, othe
         resumed.load_state_dict([through_json(rank.state_dict(last)) for rank, last in zip(two, lasts, strict=True)])
         assert global_rows([resumed]) == [row for row in expected if row[0] > step]
     assert global_rows([ranks(1)[0].at(17)]) == [row for row in expected if row[0] == 17]
-
-
-@pytest.fixture(scope="module")
-def gpt2():
-    return load_tokenizer(GPT2)
-
-
-@pytest.mark.usefixtures("small_slices")
-@settings(max_examples=25)
-@given(changes=st.lists(st.sampled_from(CHANGES), max_size=3), gap=st.integers(1, 5), stop=st.integers(8, 25))
-def test_slices_in_pairs_give_the_same_stream_and_resume_from_either(gpt2, changes, gap, stop):
-    phases = [{"step": 12 + gap * number, **change} for number, change in enumerate(changes) if "exclude" not in change]
-
-    def run(least_paired_slices, state=None):
-        """The rows, and the state after each step."""
-        with patch("streampack.lanes.lane._LEAST_PAIRED_SLICES", least_paired_slices):
-            data = dataset(records("a", 150), tokenizer=gpt2, seq_len=40, global_batch_size=4, steps=30, phases=phases)
-            if state:
-                data.load_state_dict(state)
-            batches = list(data)
-        states = {batch.step: data.state_dict(batch) for batch in batches}
-        return global_rows([batches]), states
-
-    paired_rows, paired_states = run(8)
-    single_rows, single_states = run(10**9)
-    assert paired_rows == single_rows
-    assert paired_states != single_states
-    rest = [row for row in single_rows if row[0] > stop]
-    assert run(8, single_states[stop])[0] == run(10**9, paired_states[stop])[0] == rest
 
 
 def test_concat_loses_nothing_at_any_batch_or_length(corpus):

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice, pairwise, repeat
+from itertools import islice, repeat
 
 import numpy as np
 
@@ -101,20 +101,17 @@ def shuffle(buffer: DocumentChunk, key: int) -> DocumentChunk:
     return DocumentChunk(documents, buffer.sizes[order], buffer.origins[order], buffer.counts)
 
 
-def cut_into_slices(
-    buffer: DocumentChunk, slice_bytes: int, first: int = 0, in_pairs: bool = False
-) -> deque[tuple[int, DocumentChunk]]:
+def cut_into_slices(buffer: DocumentChunk, slice_bytes: int, first: int = 0) -> deque[tuple[int, DocumentChunk]]:
     """Of even size, with their numbers, from `first` on. Slice 0 carries the buffer's counts."""
     total = int(buffer.sizes.sum())
     num_slices = max(1, round(total / slice_bytes))
     targets = np.arange(1, num_slices) * total // num_slices
     cuts = set(np.cumsum(buffer.sizes).searchsorted(targets, "right").tolist()) - {0}
     edges = [0, *sorted(cuts), len(buffer.documents)]
-    numbers = [number for number in range(first, len(edges) - 1) if number == first or not (in_pairs and number % 2)]
     slices: deque[tuple[int, DocumentChunk]] = deque()
-    for number, following in pairwise([*numbers, len(edges) - 1]):
+    for number in range(first, len(edges) - 1):
         counts = Counter[str]() if number else buffer.counts
-        own = slice(edges[number], edges[following])
+        own = slice(edges[number], edges[number + 1])
         slices.append((number, DocumentChunk(buffer.documents[own], buffer.sizes[own], buffer.origins[own], counts)))
     return slices
 

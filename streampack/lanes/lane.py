@@ -33,7 +33,6 @@ from streampack.packing.base import PackContext, Packed, TooLong
 from streampack.storage import Reader
 
 _MOST_FRUITLESS_RECORDS = 10_000_000
-_LEAST_PAIRED_SLICES = 8  # in a buffer
 
 
 class Slice(NamedTuple):
@@ -129,9 +128,7 @@ class Lanes:
                     yield _Shuffled(SliceStart(*here), buffer, is_lost)
                 elif here >= wanted:  # a version 1 cursor does not count chunks, so its group is read from the start
                     first = 0 if here > wanted else start.slice
-                    # A change of stage may cut a slice short, and the first batch waits for the first buffer.
-                    in_pairs = stage == course.last and any(here) and self._may_pair_slices(stage)
-                    pending = self.slices_of(buffer, keyed.key(self.key, lane, *here), first, in_pairs)
+                    pending = self.slices_of(buffer, keyed.key(self.key, lane, *here), first)
                     buffer.documents.clear()  # so that each slice's text is freed once it is tokenized
                     while pending:
                         index, documents = pending.popleft()
@@ -154,19 +151,9 @@ class Lanes:
         filling.begin(given, latest)
         return fill(latest) or DocumentChunk.join([]), True
 
-    def slices_of(
-        self, buffer: DocumentChunk, key: int, first: int = 0, in_pairs: bool = False
-    ) -> deque[tuple[int, DocumentChunk]]:
+    def slices_of(self, buffer: DocumentChunk, key: int, first: int = 0) -> deque[tuple[int, DocumentChunk]]:
         shuffled = buffers.shuffle(buffer, key) if self.shuffle else buffer
-        return buffers.cut_into_slices(shuffled, self.grid.slice_bytes, first, in_pairs)
-
-    def _may_pair_slices(self, stage: int) -> bool:
-        """Two at once cost less, where that changes no tick and adds little to the lane's memory."""
-        recipe = self.stage_at(stage).recipe
-        accelerator = recipe.tokenizer.accelerator
-        is_quick = accelerator is not None and accelerator.gains_from_long_calls
-        is_roomy = self.grid.buffer_bytes >= _LEAST_PAIRED_SLICES * self.grid.slice_bytes
-        return is_quick and is_roomy and recipe.packing.suits_any_seq_len
+        return buffers.cut_into_slices(shuffled, self.grid.slice_bytes, first)
 
     def _least_slice_bytes(self, recipe: Recipe) -> int:
         """The grid's slices suit the source's first recipe. For a later one with longer rows, several are joined."""
