@@ -34,12 +34,7 @@ class Shard(Format):
         return self._folder, self.entry.name
 
     def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
-        table = reader.remembered(self)
-        if table is None:
-            return self._read(unit, reader.ahead(self.file, lambda: self._fetch(unit, reader)), wanted)
-        start, stop = table.span(unit)
-        frame = reader.read_ahead(self.file, start, stop, self.entry.sha256)
-        return self._read(unit, lambda: (table, frame()), wanted)
+        return self._read(unit, reader.ahead(self.file, lambda: self._fetch(unit, reader)), wanted)
 
     def seek_table(self, data: bytes) -> SeekTable:
         return SeekTable(data, self.entry.table_crc32, self.name, self.entry.name.endswith(".zst"))

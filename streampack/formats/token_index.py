@@ -31,8 +31,7 @@ class _Column:
             stop = min(start + _PAGE * self._dtype.itemsize, self.stop_byte)
             return np.frombuffer(self._reader.read(self._file, start, stop), self._dtype).astype(np.int64)
 
-        page = self._reader.remembered((self, number))
-        return self._reader.remember((self, number), read) if page is None else page
+        return self._reader.remember((self, number), read)
 
     def at(self, index: int) -> int:
         return int(self._page(index // _PAGE).item(index % _PAGE))
@@ -40,10 +39,7 @@ class _Column:
     def between(self, start: int, stop: int) -> np.ndarray:
         if start >= stop:
             return np.empty(0, np.int64)
-        number, first = divmod(start, _PAGE)
-        if first + stop - start <= _PAGE:
-            return self._page(number)[first : first + stop - start]
-        firsts = range(start - first, stop, _PAGE)
+        firsts = range(start - start % _PAGE, stop, _PAGE)
         return np.concatenate([self._page(first // _PAGE)[max(0, start - first) : stop - first] for first in firsts])
 
     def search(self, value: int, largest: int) -> int:

@@ -4,7 +4,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Self
 
@@ -44,7 +44,6 @@ class Reader(Attempts):
         self._remembered: OrderedDict[Hashable, _Once] = OrderedDict()
         self._kept: dict[Hashable, _Once] = {}
         self._kept_bytes = 0
-        self._sent: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
         self.num_streams = 0
         _live.add(self)
 
@@ -53,8 +52,6 @@ class Reader(Attempts):
 
     def __exit__(self, *_: object) -> None:
         self.cancelled.set()
-        for sent in list(self._sent):
-            sent.cancel()
         self._pool.shutdown(cancel_futures=True)
 
     def sibling(self) -> Reader:
@@ -96,31 +93,15 @@ class Reader(Attempts):
             cache.put(key, data)
         return data
 
-    def read_ahead(self, file: File, start: int, stop: int, identity: str = "") -> Callable[[], bytes]:
+    def read_ahead(self, file: File, start: int, stop: int) -> Callable[[], bytes]:
         """Start the read now if the file is remote. Calling the result waits for it."""
-        is_kept = self._cache is not None or file.store.is_small
-        sent = None if is_kept else file.store.request(file, start, stop)
-        if sent is None:
-            return self.ahead(file, partial(self.read, file, start, stop, identity))
-        self._sent.add(sent)
-
-        def result() -> bytes:
-            data = file.store.read(file, start, stop, self, sent)
-            self.count("bytes_read", len(data))
-            return data
-
-        return result
+        return self.ahead(file, partial(self.read, file, start, stop))
 
     def ahead[T](self, file: File, fetch: Callable[[], T]) -> Callable[[], T]:
         """The same for any work on a file, at the price of a thread."""
         if file.store.is_local or file.store.is_archive:  # an archive's member is best read in order
             return fetch
         return self._pool.submit(fetch).result
-
-    def remembered(self, key: Hashable) -> Any:
-        """What `remember` has made, or None."""
-        once = self._remembered.get(key)
-        return once.made[0] if once and once.made else None
 
     def map[T](self, work: Callable[[Any], T], items: Iterable[Any], threads: int) -> list[T]:
         """Long work that uses this reader, in threads that an error or Ctrl-C stops promptly."""

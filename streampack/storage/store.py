@@ -161,17 +161,9 @@ class Store:
         encoding = info.get("contentEncoding") or (info.get("content_settings") or {}).get("content_encoding")
         return File(self, path, info["size"], _version(info), encoding or "")
 
-    def request(self, file: File, start: int, stop: int) -> Future[Range] | None:
-        """Send the first try of a read, if that takes no thread. `read` takes up the reply."""
-        if self._client is None or file.encoding or start >= stop:
-            return None
-        return self._submit(partial(self._client.read, self.fs, file.path, start, stop))
-
-    def read(self, file: File, start: int, stop: int, attempts: Attempts, sent: Future[Range] | None = None) -> bytes:
+    def read(self, file: File, start: int, stop: int, attempts: Attempts) -> bytes:
         def attempt() -> bytes:
-            nonlocal sent
-            first, sent = sent, None
-            found = self._read_once(file, start, stop, attempts, first)
+            found = self._read_once(file, start, stop, attempts)
             self._refuse_encoding(file, found.encoding)
             is_whole = len(found.data) == stop - start
             if found.version is None and (file.version is not None or not is_whole):
@@ -200,7 +192,7 @@ class Store:
             raise Missing(f"{self.name(path)} is a folder")
         return self.read(file, 0, file.size, Attempts())
 
-    def _read_once(self, file: File, start: int, stop: int, attempts: Attempts, sent: Future[Range] | None) -> Range:
+    def _read_once(self, file: File, start: int, stop: int, attempts: Attempts) -> Range:
         if self.is_local:
             return _read_local(file, start, stop)
         if self.is_archive:
@@ -208,7 +200,7 @@ class Store:
             return Range(members.read(file.path, start, stop), file.size, file.version)
         try:
             if self._client:
-                sent = sent or self._submit(partial(self._client.read, self.fs, file.path, start, stop))
+                sent = self._submit(partial(self._client.read, self.fs, file.path, start, stop))
                 return self._await(sent, file.path, attempts)
             # The Hub's client has no ranged call but a file's, which would read megabytes ahead.
             options = {"cache_type": "none"} if self.is_hub else {}
