@@ -52,7 +52,7 @@ class Shard(Format):
         if wanted.text_field in ("text", self.text_field) and all(texts):
             yield Texts(texts)
             return
-        records: list[Record] = msgspec.json.decode(block.all_fields())
+        records: list[Record] = msgspec.json.decode(b"[%b]" % b",".join(block.fields()))
         if wanted.takes_utf8 and self.text_field == "text" and all(texts):
             for record, text in zip(records, texts, strict=True):
                 record["text"] = text

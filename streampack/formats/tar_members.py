@@ -5,7 +5,6 @@ the headers itself, and requires the end-of-archive mark.
 """
 
 import re
-import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
@@ -70,7 +69,7 @@ def _checked_size(header: bytes, override: bytes | None) -> int:
     stated = header[_CHECKSUM]
     try:
         # The checksum counts its own field as spaces.
-        if _number(stated) == _sum(header) - sum(stated) + len(stated) * ord(" "):
+        if _number(stated) == sum(header) - sum(stated) + len(stated) * ord(" "):
             return int(override) if override else _number(header[_SIZE])
     except ValueError:
         pass
@@ -97,8 +96,3 @@ def _read_exactly(stream: IO[bytes], size: int) -> bytes:
     if len(data) < size:
         raise EOFError("the tar has no end-of-archive mark")
     return data
-
-
-def _sum(header: bytes) -> int:
-    """Adler-32 is one plus the bytes' sum, modulo more than half a header can reach; `sum` is far slower."""
-    return (zlib.adler32(header[:256]) & 0xFFFF) + (zlib.adler32(header[256:]) & 0xFFFF) - 2

@@ -48,29 +48,15 @@ class Block:
         self._headers = (self._table[:, _MARK_AT] == _MARK).nonzero()[0]
 
     def texts(self) -> list[bytes]:
-        return self._members(*self._spans(self._headers[::2]))
+        return self._members(self._headers[::2])
 
     def fields(self) -> list[bytes]:
-        return self._members(*self._spans(self._headers[1::2]))
-
-    def all_fields(self) -> bytes:
-        """As one JSON array."""
-        firsts, sizes = self._spans(self._headers[1::2])
-        width = int(sizes.max(initial=0)) + 1
-        if width > _RECORD_BYTES:
-            return b"[%b]" % b",".join(self._members(firsts, sizes))
-        # Short ones are copied all at once, with spaces for their padding.
-        padded = np.maximum(self._table[firsts, :width], ord(" "))
-        padded[:-1, -1] = ord(",")
-        return b"[%b]" % padded.tobytes()
+        return self._members(self._headers[1::2])
 
     def key(self, index: int) -> str:
         return self._table[self._headers[2 * index], :100].tobytes().partition(b".")[0].decode()
 
-    def _spans(self, headers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each member's first record, and its size."""
-        return headers + 1, (self._table[headers, _SIZE_AT : _SIZE_AT + 11] - ord("0")) @ _OCTAL_PLACES
-
-    def _members(self, firsts: np.ndarray, sizes: np.ndarray) -> list[bytes]:
-        data, starts = self._data, firsts * _RECORD_BYTES
+    def _members(self, headers: np.ndarray) -> list[bytes]:
+        data, starts = self._data, (headers + 1) * _RECORD_BYTES
+        sizes = (self._table[headers, _SIZE_AT : _SIZE_AT + 11] - ord("0")) @ _OCTAL_PLACES
         return [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
