@@ -28,18 +28,6 @@ class BadRecord(Exception):
     """Raised for one record, or given in its place: its neighbours can still be read."""
 
 
-class Texts(list[bytes]):
-    """Stands for records of which only the text, as valid UTF-8, was asked for."""
-
-
-class Undecoded(list[Any]):
-    """Records that each have their `text` as valid UTF-8."""
-
-
-class TokenArrays(list[Any]):
-    """Stands for records that are only token ids, inside the vocabulary, with a memoryview for each."""
-
-
 class Composed(msgspec.Struct, gc=False):
     """A document that an objective keeps in parts. It stands for bytes of this size."""
 
@@ -47,10 +35,6 @@ class Composed(msgspec.Struct, gc=False):
 
     def __len__(self) -> int:
         return self.size
-
-
-class PartlyDone(list[Any]):
-    """A chunk in which some records have become documents, and the others need a closer look."""
 
 
 def too_large(where: str) -> DataError:

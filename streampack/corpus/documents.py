@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streampack.config import Reading
 from streampack.core import records
-from streampack.core.records import BadRecord, Composed, PartlyDone, Record, Texts, TokenArrays
+from streampack.core.records import BadRecord, Composed, Record
 from streampack.core.tokens import lengths_of
 from streampack.corpus.filters import NO_FILTERS, Filters
 from streampack.corpus.stripes import WHOLE, Stripe
@@ -19,7 +20,7 @@ from streampack.corpus.units import Units
 from streampack.corpus.where import Condition
 from streampack.errors import DataError, Missing, shortened
 from streampack.formats import Chunk, Format, Wanted
-from streampack.formats.base import ORDER, Unparsed, Vocabulary
+from streampack.formats.base import ORDER, Vocabulary
 from streampack.storage import Reader
 
 log = logging.getLogger("streampack")
@@ -31,7 +32,7 @@ _UNIT_STRIDE = 1 << 32
 class RawChunk(NamedTuple):
     """A chunk as its format gave it."""
 
-    records: Chunk | Unparsed
+    chunk: Chunk
     input: Format
     unit: int
     first: int  # its first record's index in the unit
@@ -96,7 +97,7 @@ class Documents:
         documents: list[bytes | None] = []
         with suppress(Exception):
             chunk = next(input_.open(0, reader, self._wanted))
-            for record in chunk.parse(chunk.lines[:count]) if isinstance(chunk, Unparsed) else chunk[:count]:
+            for record in chunk._replace(items=chunk.items[:count]).parsed().items:
                 with suppress(BadRecord):
                     found = self._documents(record, input_, self._conditions) if isinstance(record, dict) else []
                     documents.append(b"".join(map(bytes, found)) if found else None)
@@ -115,12 +116,11 @@ class Documents:
         origins = indices + raw.unit * _UNIT_STRIDE
         counts = Counter[str]()
         conditions = [*self._conditions, *(Condition(*condition) for condition in filters.where)]
-        documents = self._texts(chunk, raw.input, conditions)
-        if isinstance(chunk, TokenArrays):
-            documents = chunk
-            sizes = lengths_of(chunk) * (chunk[0].itemsize if chunk else 0)
-        elif documents is None or isinstance(documents, PartlyDone) or not (sizes := lengths_of(documents)).all():
-            documents, origins = self._one_by_one(documents or chunk, raw.input, origins, conditions, counts, reader)
+        documents = self._in_bulk(chunk, raw.input, conditions) if chunk.kind == "records" else chunk.items
+        if chunk.kind == "ids":
+            sizes = lengths_of(documents) * (documents[0].itemsize if documents else 0)
+        elif not (_are_documents(documents) and (sizes := lengths_of(documents)).all()):
+            documents, origins = self._one_by_one(documents, raw.input, origins, conditions, counts, reader)
             sizes = lengths_of(documents)
         counts["records"] += len(documents)
         if sizes.max(initial=0) > records.MAX_DOCUMENT_BYTES:
@@ -128,32 +128,28 @@ class Documents:
         return DocumentChunk(documents, sizes, origins, counts)
 
     def _own_records(self, raw: RawChunk, stripe: Stripe) -> tuple[Chunk, np.ndarray]:
-        """Those of the split and the stripe, and their indices in the unit."""
-        chunk = raw.records
-        items: Any = chunk.lines if isinstance(chunk, Unparsed) else chunk
-        indices = np.arange(raw.first, raw.first + len(items))
+        """Parse the chunk's records that are in the split and the stripe, and give their indices in the unit."""
+        chunk = raw.chunk
+        indices = np.arange(raw.first, raw.first + len(chunk.items))
         is_own = self.units.share(raw.unit, indices)
         if stripe != WHOLE:
             is_held = stripe.holds(chunk, raw.unit * _UNIT_STRIDE + raw.first)
             is_own = is_held if is_own is None else is_own & is_held
         if is_own is not None:
-            items = type(items)(map(items.__getitem__, is_own.nonzero()[0].tolist()))
+            chunk = chunk._replace(items=list(compress(chunk.items, is_own.tolist())))
             indices = indices[is_own]
-        return chunk.parse(items) if isinstance(chunk, Unparsed) else items, indices
+        return chunk.parsed(), indices
 
-    def _texts(self, chunk: Chunk, input_: Format, conditions: list[Condition]) -> list[bytes] | None:
-        """The quick way, for a chunk in which no record needs a closer look."""
-        if isinstance(chunk, Texts | TokenArrays):
-            return chunk
-        reading = self.reading
-        if conditions or reading.transform or self.to_documents is None:
-            return None
+    def _in_bulk(self, chunk: Chunk, input_: Format, conditions: list[Condition]) -> list[Any]:
+        """Turn records into documents the quick way. Those that need a closer look are given back as they are."""
+        if conditions or self.reading.transform or self.to_documents is None:
+            return chunk.items
         if input_.text_field != "text" or (input_.partition and not self.is_text):
-            return None
+            return chunk.items
         try:
-            return self.to_documents(chunk, reading.text_field)
+            return self.to_documents(chunk.items, self.reading.text_field) or chunk.items
         except KeyError, TypeError, AttributeError, UnicodeError, BadRecord:
-            return None
+            return chunk.items
 
     def _one_by_one(
         self,
@@ -226,13 +222,17 @@ class Documents:
             log.warning("passing over %s: %s", ", ".join(self.locate(origin, reader)), shortened(str(error)))
 
 
-def _numbered(unit: int, input_: Format, chunks: Iterator[Chunk | Unparsed], reader: Reader) -> Iterator[RawChunk]:
+def _are_documents(items: list[Any]) -> bool:
+    return all(issubclass(kind, bytes | Composed) for kind in set(map(type, items)))
+
+
+def _numbered(unit: int, input_: Format, chunks: Iterator[Chunk], reader: Reader) -> Iterator[RawChunk]:
     first = 0
     try:
         for chunk in chunks:
             reader.check()
             yield RawChunk(chunk, input_, unit, first)
-            first += len(chunk.lines if isinstance(chunk, Unparsed) else chunk)
+            first += len(chunk.items)
     except (DataError, Missing) as error:
         error.unreadable = input_.name
         raise

@@ -5,21 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from streampack.core import keyed
-from streampack.core.records import Texts, TokenArrays
 from streampack.core.tokens import lengths_of
-from streampack.formats.base import Chunk, Unparsed
+from streampack.formats.base import Chunk
 
 
 class Stripe(NamedTuple):
     number: int = 0
     out_of: int = 1
 
-    def holds(self, chunk: Chunk | Unparsed, first_origin: int) -> np.ndarray:
+    def holds(self, chunk: Chunk, first_origin: int) -> np.ndarray:
         """Which of a chunk's records. They are dealt by size, where that is known, so stripes come out even."""
-        if isinstance(chunk, Unparsed | Texts | TokenArrays):
-            sizes = lengths_of(chunk.lines if isinstance(chunk, Unparsed) else chunk)
-        else:
-            sizes = np.zeros(len(chunk), np.int64)
+        sizes = np.zeros(len(chunk.items), np.int64) if chunk.kind == "records" else lengths_of(chunk.items)
         key = keyed.key("stripe", first_origin)
         order = np.lexsort((keyed.hashes(key, np.arange(len(sizes))), -sizes))
         is_held = np.zeros(len(sizes), bool)

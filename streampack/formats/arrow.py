@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from streampack.core import tokenized
-from streampack.core.records import BadRecord, Record, Texts
+from streampack.core.records import BadRecord, Record
 from streampack.core.tokens import offsets_of
 from streampack.errors import import_extra
 from streampack.formats.base import CHUNK_BYTES, Chunk, FileFormat, Wanted
@@ -55,13 +55,12 @@ class _Columnar(FileFormat):
             batch.validate(full=True)
         except arrow.ArrowInvalid:
             batch.validate()
-            return [_record(batch.slice(row, 1)) for row in range(batch.num_rows)]
+            return Chunk([_record(batch.slice(row, 1)) for row in range(batch.num_rows)])
         if is_text and batch.schema.names == [wanted.text_field]:
-            return Texts(
-                column.view(arrow.binary() if column.type == arrow.string() else arrow.large_binary()).to_pylist()
-            )
+            binary = arrow.binary() if column.type == arrow.string() else arrow.large_binary()
+            return Chunk(column.view(binary).to_pylist(), "texts")
         columns = [_values(arrow, column) for column in batch.columns]
-        return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
+        return Chunk([dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)])
 
 
 def _is_list(schema: Any, name: str) -> bool:

@@ -7,13 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import IO, NamedTuple, cast
+from typing import IO, Any, Literal, NamedTuple, cast
 
 from isal import isal_zlib
 
 from streampack.config import Reading
 from streampack.core import keyed, naming
-from streampack.core.records import BadRecord, Record, Texts, TokenArrays
+from streampack.core.records import BadRecord, Record
 from streampack.errors import DataError
 from streampack.formats.compression import DAMAGE, MAGIC_BYTES, Compression, found_compression, named_compression
 from streampack.storage import ByteStream, File, Reader
@@ -25,15 +25,22 @@ _SAMPLE_BYTES = 4 << 10
 _READ_WHOLE_BYTES = 64 << 10
 _CHECKSUM_READ_BYTES = 1 << 20
 
-# None stands for a line that holds no record, so that positions in a chunk stay line numbers.
-Chunk = Texts | TokenArrays | list[Record | BadRecord | None]
 
+class Chunk(NamedTuple):
+    """A chunk is some consecutive records of a unit, in the form that its `kind` names.
 
-class Unparsed(NamedTuple):
-    """In place of a chunk, so that records which are passed over, or are another lane's, cost no parsing."""
+    - "records" are dicts. A `BadRecord` stands for one that cannot be read, and None for a line that holds none.
+    - "texts" are valid UTF-8, given where nothing else of the records is wanted.
+    - "ids" are memoryviews of token ids, all inside the vocabulary.
+    - "lines" are yet to go through `parse`, so that those which a lane passes over cost it nothing.
+    """
 
-    lines: list[bytes]
-    parse: Callable[[list[bytes]], Chunk]
+    items: list[Any]
+    kind: Literal["records", "texts", "ids", "lines"] = "records"
+    parse: Callable[[list[bytes]], Chunk] | None = None
+
+    def parsed(self) -> Chunk:
+        return self.parse(self.items) if self.parse else self
 
 
 class Vocabulary(NamedTuple):
@@ -50,14 +57,9 @@ class Wanted(NamedTuple):
 
     fields: tuple[str, ...] | None  # a format may leave the others out; None asks for all
     filtered: tuple[str, ...]  # the further fields that `where` looks at
-    text_field: str | None  # set if this text is all that is needed, so that `Texts` will do
+    text_field: str | None  # set if this text is all that is needed, so that a chunk of "texts" will do
     vocabulary: Vocabulary | None = None
     order: int = ORDER
-
-    @property
-    def takes_utf8(self) -> bool:
-        """Whether `text` is the field to tokenize, and nothing else will look at it, so that `Undecoded` will do."""
-        return self.fields is not None and self.fields[0] == "text" and not self.filtered
 
 
 class Format(ABC):
@@ -91,7 +93,7 @@ class Format(ABC):
         return naming.partition_fields(self.name.partition("::")[0])
 
     @abstractmethod
-    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk | Unparsed]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         """Start any remote read now, and do the rest of the work when iterated."""
 
     def divide(self, unit_bytes: int, reader: Reader | None) -> None:  # noqa: B027
@@ -183,10 +185,10 @@ class FileFormat(Format):
 class SequentialFormat(FileFormat):
     """A format that is read from its start, through a decompressor if its name asks for one."""
 
-    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk | Unparsed]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         return self._read(ByteStream(reader, self.file, 0, self.file.size), wanted, reader)
 
-    def _read(self, stream: ByteStream, wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]:
+    def _read(self, stream: ByteStream, wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         with self.reporting_damage():
             yield from self.parse(self.decompressed(stream), wanted, reader)
 
@@ -209,7 +211,7 @@ class SequentialFormat(FileFormat):
         return DataError(f"{self.name} is compressed: end its name, or `format`, with .{found.extension}")
 
     @abstractmethod
-    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]: ...
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]: ...
 
 
 def chunked(sized_records: Iterable[tuple[Record | BadRecord | None, int]]) -> Iterator[Chunk]:
@@ -219,7 +221,7 @@ def chunked(sized_records: Iterable[tuple[Record | BadRecord | None, int]]) -> I
         chunk.append(record)
         num_bytes += size + 1
         if num_bytes >= CHUNK_BYTES:
-            yield chunk
+            yield Chunk(chunk)
             chunk, num_bytes = [], 0
     if chunk:
-        yield chunk
+        yield Chunk(chunk)

@@ -37,4 +37,4 @@ class Hdf5(FileFormat):
             rows = max(1, CHUNK_BYTES // (4 * (ids.shape[1] if ids.ndim > 1 else 512)))
             for start in range(0, len(ids), rows):
                 values = [array[start : start + rows] for array in columns.values()]
-                yield [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+                yield Chunk([dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)])

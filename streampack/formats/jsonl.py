@@ -11,7 +11,7 @@ import msgspec
 from streampack.core import records
 from streampack.core.records import BadRecord, Record
 from streampack.errors import DataError
-from streampack.formats.base import CHUNK_BYTES, Chunk, Unparsed, Wanted, chunked
+from streampack.formats.base import CHUNK_BYTES, Chunk, Wanted, chunked
 from streampack.formats.json_text import JsonText, lenient
 from streampack.formats.lines import LineFormat
 from streampack.storage import Reader
@@ -44,7 +44,7 @@ def _as_record(value: object) -> Record | BadRecord:
 
 class _Lines(LineFormat):
     def parse_lines(self, lines: list[bytes], wanted: Wanted) -> Chunk:
-        return list(map(parse_record, lines))
+        return Chunk(list(map(parse_record, lines)))
 
     def head(self, reader: Reader) -> bytes:
         """Enough of the start to tell how the records are laid out."""
@@ -90,7 +90,7 @@ class Json(_Lines):
             if self._is_lines:
                 super().divide(unit_bytes, reader)
 
-    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         stream = self.as_utf8(stream)
         first = self.checked_start(stream.read(CHUNK_BYTES))
         key = self._records_key(first)

@@ -9,7 +9,7 @@ from typing import IO
 
 from streampack.core import records
 from streampack.errors import DataError
-from streampack.formats.base import CHUNK_BYTES, Chunk, SequentialFormat, Unparsed, Wanted
+from streampack.formats.base import CHUNK_BYTES, Chunk, SequentialFormat, Wanted
 from streampack.formats.compression import found_compression
 from streampack.storage import ByteStream, Reader
 
@@ -92,7 +92,7 @@ class LineFormat(TextFormat):
     def _start(self, unit: int) -> int:
         return self.file.size * unit // self.num_units
 
-    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk | Unparsed]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         if self.num_units == 1:
             return super().open(unit, reader, wanted)
         return (self.parse_piece(piece, wanted) for piece in self._pieces_of(unit, reader))
@@ -111,11 +111,11 @@ class LineFormat(TextFormat):
             yield self.checked_start(piece) if is_first else piece
             is_first = False
 
-    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         return (self.parse_piece(piece, wanted) for piece in self.pieces(stream))
 
-    def parse_piece(self, piece: bytes, wanted: Wanted) -> Chunk | Unparsed:
-        return Unparsed(split_lines(piece), partial(self.parse_lines, wanted=wanted))
+    def parse_piece(self, piece: bytes, wanted: Wanted) -> Chunk:
+        return Chunk(split_lines(piece), "lines", partial(self.parse_lines, wanted=wanted))
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         start = self._start(unit)

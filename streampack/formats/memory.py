@@ -58,9 +58,9 @@ class InMemory(_Indexed):
         super().__init__(len(items), sum(map(len, sample)) * len(items) // len(sample))
 
     def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
-        yield self._records(unit)
+        yield Chunk(self._records(unit))
 
-    def _records(self, unit: int) -> Chunk:
+    def _records(self, unit: int) -> list[Record]:
         span = self.span(unit)
         if hasattr(self._items, "column_names"):  # a Dataset is fast only by slices, which come as columns
             columns: Any = self._items[span.start : span.stop]
@@ -128,7 +128,7 @@ class Synthetic(_Indexed):
         lengths = 1 + (keyed.uniform(keyed.key(seed, "lengths"), numbers) * (2 * length - 1)).astype(np.int64)
         bits = keyed.hashes(keyed.key(seed, "tokens"), ranges(numbers * 2 * length, lengths))
         ids = self._vocabulary[((bits >> 32) * len(self._vocabulary) >> 32).astype(np.int64)]
-        yield [{"input_ids": document} for document in Tokens(ids, offsets_of(lengths)).split()]
+        yield Chunk([{"input_ids": document} for document in Tokens(ids, offsets_of(lengths)).split()])
 
     def fingerprint(self, reader: Reader | None) -> object:
         return self.version

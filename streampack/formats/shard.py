@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
 
-from streampack.core.records import Record, Texts, Undecoded
+from streampack.core.records import Record
 from streampack.formats.base import Chunk, Format, Wanted
 from streampack.shards.blocks import Block
 from streampack.shards.frames import SeekTable, table_bytes
@@ -50,19 +50,14 @@ class Shard(Format):
         block = Block(table.open_frame(unit, frame))
         texts = block.texts()
         if wanted.text_field in ("text", self.text_field) and all(texts):
-            yield Texts(texts)
+            yield Chunk(texts, "texts")
             return
         records: list[Record] = msgspec.json.decode(b"[%b]" % b",".join(block.fields()))
-        if wanted.takes_utf8 and self.text_field == "text" and all(texts):
-            for record, text in zip(records, texts, strict=True):
-                record["text"] = text
-            yield Undecoded(records)
-            return
         for record, text in zip(records, texts, strict=True):
             if text:
                 record[self.text_field] = text.decode()
                 record.setdefault("text", record[self.text_field])
-        yield list(records)
+        yield Chunk(records)
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         table, frame = self._fetch(unit, reader)

@@ -68,7 +68,7 @@ class Tar(SequentialFormat):
         samples = (sample for family in self._families(groups) for sample in _joined(family))
         has_records = False
         for chunk in chunked((self._unless_note(sample, passed_over), sample.num_bytes) for sample in samples):
-            has_records = has_records or any(record is not None for record in chunk)
+            has_records = has_records or any(record is not None for record in chunk.items)
             yield chunk
         self._report(passed_over, has_records)
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import IO
 
 from streampack.core import records
-from streampack.core.records import BadRecord, Record, Texts
-from streampack.formats.base import Chunk, Unparsed, Wanted
+from streampack.core.records import BadRecord, Record
+from streampack.formats.base import Chunk, Wanted
 from streampack.formats.lines import LineFormat
 from streampack.storage import Reader
 
@@ -27,10 +27,10 @@ class PlainText(LineFormat):
         if wanted.text_field == "text":
             try:
                 b"\n".join(lines).decode()
-                return Texts([line if line.strip() else b"" for line in lines])
+                return Chunk([line if line.strip() else b"" for line in lines], "texts")
             except UnicodeError:
                 pass
-        return list(map(self._record, lines))
+        return Chunk(list(map(self._record, lines)))
 
     def _record(self, text: bytes) -> Record | BadRecord:
         try:
@@ -38,7 +38,7 @@ class PlainText(LineFormat):
         except BadRecord as error:
             return error
 
-    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         if self.reading.document == "line":
             return super().parse(stream, wanted, reader)
         pieces = (piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for piece in self.pieces(stream))

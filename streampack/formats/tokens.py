@@ -8,7 +8,6 @@ import numpy as np
 
 from streampack.config import Reading
 from streampack.core import keyed, records
-from streampack.core.records import TokenArrays
 from streampack.core.tokens import distinct
 from streampack.errors import ConfigError, DataError
 from streampack.formats.base import CHUNK_BYTES, Chunk, FileFormat, Vocabulary, Wanted
@@ -74,12 +73,12 @@ class TokenFile(FileFormat):
         losses = self._layout(reader).losses
         has_loss = np.frombuffer(reader.read(losses, int(edges[0]), int(edges[-1])), np.uint8) if losses else None
         if has_loss is not None and not has_loss.all():
-            yield [{"input_ids": ids[start:stop], "loss_mask": has_loss[start:stop]} for start, stop in spans]
+            yield Chunk([{"input_ids": ids[start:stop], "loss_mask": has_loss[start:stop]} for start, stop in spans])
         elif wanted.text_field in ("text", "input_ids"):
             view = ids.data  # which is sliced far sooner than an array
-            yield TokenArrays([view[start:stop] for start, stop in spans])
+            yield Chunk([view[start:stop] for start, stop in spans], "ids")
         else:
-            yield [{"input_ids": ids[start:stop]} for start, stop in spans]
+            yield Chunk([{"input_ids": ids[start:stop]} for start, stop in spans])
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         assert self._vocabulary

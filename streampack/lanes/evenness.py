@@ -16,7 +16,6 @@ from streampack.core import keyed
 from streampack.corpus import Units
 from streampack.errors import DataError, Missing
 from streampack.formats import FileFormat
-from streampack.formats.base import Unparsed
 from streampack.lanes.deal import balance
 from streampack.lanes.source import Source
 from streampack.storage import Reader
@@ -83,8 +82,7 @@ class Evenness:
         source = self._source
         with suppress(DataError, Missing, UnicodeError, OverflowError):
             for raw in source.documents.chunks(unit, self._reader):
-                records = raw.records.lines if isinstance(raw.records, Unparsed) else list(raw.records)
-                stored = msgspec.msgpack.encode(records, enc_hook=_as_bytes)
+                stored = msgspec.msgpack.encode(raw.chunk.items, enc_hook=_as_bytes)
                 if isinstance(raw.input, FileFormat) and raw.input.compression:
                     stored = isal_zlib.compress(stored)
                 chunk = source.documents.of_chunk(raw, self._reader)

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from streampack.core import records, tokenized
-from streampack.core.records import MISSING, BadRecord, Record, Texts
+from streampack.core.records import MISSING, BadRecord, Record
 from streampack.core.rows import FlaggedRows
 from streampack.core.tokenized import Ids
 from streampack.core.tokens import ID_MASK, PADDING, SEGMENT, Tokens, are_long, divide_up, gather, lengths_of
@@ -97,7 +97,7 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         return [record[text_field].encode() for record in chunk] if is_plain else None
 
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
-        kinds: set[type] = {bytes} if isinstance(documents, Texts) else set(map(type, documents))
+        kinds: set[type] = set(map(type, documents))
         if kinds == {memoryview}:
             return tokenized.without_frames(tokenized.from_views(documents), spec.bos, spec.eos)
         if not tokenized.are_among(kinds):

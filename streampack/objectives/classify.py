@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from streampack.core import fingerprints, keyed, records
-from streampack.core.records import BadRecord, Record, Undecoded
+from streampack.core.records import BadRecord, Record
 from streampack.core.rows import FlaggedRows
 from streampack.core.tokens import PADDING, SECOND, SPECIAL, Tokens, divide_up
 from streampack.errors import ConfigError
@@ -68,9 +68,7 @@ class Classify(Objective, tag="classify", frozen=True):
         if self.pair_field or len(set(map(type, labels))) != 1:  # 1, 1.0 and True would be one key
             return None
         heads = {label: _HEAD.pack(self._label(label), 0) for label in set(labels)}  # only a pair needs the length
-        texts = list(map(itemgetter(text_field), chunk))
-        if not isinstance(chunk, Undecoded):
-            texts = list(map(str.encode, texts))
+        texts = [record[text_field].encode() for record in chunk]
         return list(map(add, map(heads.__getitem__, labels), texts, strict=True)) if all(texts) else None
 
     def _label(self, value: Any) -> bytes:

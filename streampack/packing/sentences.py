@@ -14,7 +14,6 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from streampack.core import tokenized
-from streampack.core.records import Texts
 from streampack.core.tokens import Tokens, distinct, lengths_of, offsets_of
 from streampack.errors import ConfigError
 from streampack.packing.base import PackContext, Packed, Packing, RowSpec
@@ -53,7 +52,7 @@ class Sentences(Packing, tag="sentences", frozen=True):
         starts = offsets_of(lengths_of(documents))
         cuts = _cuts(text, starts, self.unit)
         edges = cuts.tolist()
-        tokens = encode(Texts([text[start:stop] for start, stop in pairwise(edges)]))
+        tokens = encode([text[start:stop] for start, stop in pairwise(edges)])
         joined = Tokens(tokens.ids, tokens.offsets[cuts.searchsorted(starts)])
         joined.cuts = tokens.offsets
         return joined

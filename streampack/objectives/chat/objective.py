@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any, ClassVar
 
 from streampack.core import keyed
-from streampack.core.records import BadRecord, PartlyDone, Record
+from streampack.core.records import BadRecord, Record
 from streampack.core.tokens import ID_MASK, Tokens
 from streampack.errors import ConfigError
 from streampack.objectives.causal import Causal
@@ -93,14 +93,12 @@ class Chat(Causal, tag="chat", frozen=True):
     def plain_documents(self, chunk: list[Any], text_field: str, tokenizer: Tokenizer) -> list[bytes] | None:
         document_of = self._documenter(text_field, tokenizer)
         documents: list[Any] = []
-        is_done = True
         for record in chunk:
             try:
                 documents.append(document_of(record))
             except Exception:  # which will come again where its place can be told
                 documents.append(record)
-                is_done = False
-        return documents if is_done else PartlyDone(documents)
+        return documents
 
     def _documenter(self, text_field: str, tokenizer: Tokenizer) -> Callable[[Record], Any]:
         names = _names(text_field, self.prompt_field, self.completion_field)
