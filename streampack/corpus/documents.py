@@ -20,7 +20,7 @@ from streampack.corpus.units import Units
 from streampack.corpus.where import Condition
 from streampack.errors import DataError, Missing, shortened
 from streampack.formats import Chunk, Format, Wanted
-from streampack.formats.base import ORDER, Vocabulary
+from streampack.formats.base import Vocabulary
 from streampack.storage import Reader
 
 log = logging.getLogger("streampack")
@@ -72,6 +72,7 @@ class Documents:
     to_documents: Callable[[list[Any], str], list[bytes] | None] | None = None  # from a chunk of plain records
     vocabulary: Vocabulary | None = None
     filtered_later: tuple[str, ...] = ()  # the fields that phases will look at
+    bounds_chunks: bool = True  # as in `Wanted`
     _num_logged: int = 0
 
     def __post_init__(self) -> None:
@@ -80,16 +81,17 @@ class Documents:
         filtered = (*(field for field, _, _ in reading.where or []), *self.filtered_later)
         fields = None if reading.transform else self.fields
         is_plain = self.is_text and not (filtered or reading.transform)
-        self._wanted = Wanted(fields, filtered, reading.text_field if is_plain else None, self.vocabulary)
+        text_field = reading.text_field if is_plain else None
+        self._wanted = Wanted(fields, filtered, text_field, self.vocabulary, self.bounds_chunks)
 
     def open(self, unit: int, reader: Reader) -> Iterator[DocumentChunk]:
         """Starts any remote read at once."""
         return (self.of_chunk(chunk, reader) for chunk in self.chunks(unit, reader))
 
-    def chunks(self, unit: int, reader: Reader, order: int = ORDER) -> Iterator[RawChunk]:
+    def chunks(self, unit: int, reader: Reader) -> Iterator[RawChunk]:
         """Likewise, but the work on each chunk's records is left for `of_chunk`."""
         input_, inner = self.units.find(unit)
-        return _numbered(unit, input_, input_.open(inner, reader, self._wanted._replace(order=order)), reader)
+        return _numbered(unit, input_, input_.open(inner, reader, self._wanted), reader)
 
     def first_documents(self, count: int, reader: Reader) -> list[bytes | None]:
         """What becomes of the corpus's first records. A fault is left for the reading itself to report."""

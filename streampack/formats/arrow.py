@@ -131,7 +131,7 @@ class Parquet(_Columnar):
                 group = metadata.row_group(number)
                 rows_that_fit = 2 * CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size)
                 rows = int(np.clip(rows_that_fit, 1, _MOST_PARQUET_ROWS))
-                if rows > _CAREFUL_ROWS and wanted.order > 1 and _may_repeat(group):
+                if rows > _CAREFUL_ROWS and wanted.bounds_chunks and _may_repeat(group):
                     batches = _bounded(file.iter_batches(_CAREFUL_ROWS, [number], columns, use_threads=False), rows)
                 else:
                     batches = file.iter_batches(rows, [number], columns, use_threads=False)

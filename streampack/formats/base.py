@@ -19,7 +19,6 @@ from streampack.formats.compression import DAMAGE, MAGIC_BYTES, Compression, fou
 from streampack.storage import ByteStream, File, Reader
 
 CHUNK_BYTES = 256 << 10
-ORDER = 3  # counts the changes to how a stream is ordered; a state keeps the one that it began with
 _INFLATION = 3  # about how much larger text is than its compressed form
 _SAMPLE_BYTES = 4 << 10
 _READ_WHOLE_BYTES = 64 << 10
@@ -59,7 +58,7 @@ class Wanted(NamedTuple):
     filtered: tuple[str, ...]  # the further fields that `where` looks at
     text_field: str | None  # set if this text is all that is needed, so that a chunk of "texts" will do
     vocabulary: Vocabulary | None = None
-    order: int = ORDER
+    bounds_chunks: bool = True  # whether Parquet's chunks are cut by their text, and not only by their rows
 
 
 class Format(ABC):

@@ -24,14 +24,13 @@ class Filling:
     """A group's units while they fill buffers, `width` at a time, a chunk from each in rotation."""
 
     def __init__(
-        self, source: Source, epoch: int, units: list[int], width: int, stripe: Stripe, order: int, reader: Reader
+        self, source: Source, epoch: int, units: list[int], width: int, stripe: Stripe, reader: Reader
     ) -> None:
         self._source = source
         self._epoch = epoch
         self._units = units
         self._width = width
         self._stripe = stripe
-        self._order = order
         self._reader = reader
         self._seen = Counter[str]()
 
@@ -56,7 +55,7 @@ class Filling:
 
         if is_excluded():  # it keeps the turns that it has had, so that the others stay in place
             return repeat((place, None), self._passed[place])
-        open_unit = partial(documents.chunks, unit, self._reader, self._order)
+        open_unit = partial(documents.chunks, unit, self._reader)
         if self._stripe == WHOLE:
             return follow(open_unit())
         return follow(shared_chunks((self._reader, id(documents), self._epoch, unit), open_unit))

@@ -9,9 +9,9 @@ from math import gcd, log2
 from streampack.config import Config
 from streampack.corpus import Units
 from streampack.errors import ConfigError
-from streampack.formats.base import CHUNK_BYTES, ORDER
+from streampack.formats.base import CHUNK_BYTES
 from streampack.lanes.evenness import FAIR_SHARE, SMALL_BYTES, Evenness, lightest_share
-from streampack.lanes.grid import Grid, sharing
+from streampack.lanes.grid import ORDER, Grid, sharing
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.source import Source
 from streampack.packing.whole import BYTES_PER_TOKEN

@@ -4,6 +4,8 @@ from math import gcd
 
 import msgspec
 
+ORDER = 3  # counts the changes to how a stream is ordered; a state keeps the one that it began with
+
 
 class Grid(msgspec.Struct, frozen=True, array_like=True):
     """A column serves an equal share of each step's slots. Its `depth` lanes take the steps in rotation."""
@@ -12,7 +14,7 @@ class Grid(msgspec.Struct, frozen=True, array_like=True):
     depth: int
     buffer_bytes: int
     slice_bytes: int
-    order: int = 1  # the version of the rules that order the lanes' documents
+    order: int = 1  # the version of the rules that order the lanes' documents, which only schedule/upgrade.py looks at
     stripes: int = 1  # how many lanes share each hand of units
     salt: str = ""  # tells its shuffle from that of another source over the same files
 

@@ -106,7 +106,7 @@ class Lanes:
             first = start.group if epoch == start.epoch else 0
             stripe = self._deal.stripe(lane, epoch)
             for number, units in enumerate(self._deal.groups(lane, epoch, first), first):
-                filling = Filling(self.source, epoch, units, self._deal.side_by_side, stripe, self.grid.order, reader)
+                filling = Filling(self.source, epoch, units, self._deal.side_by_side, stripe, reader)
                 filling.begin(given, filters)
                 yield _Group(epoch, number, filling)
                 given, filters = (), self.stage_at(course.now).filters

@@ -1,13 +1,13 @@
 """Take up a saved state, if it is a state of this stream."""
 
 import json
-from itertools import zip_longest
 
 from msgspec.structs import replace
 
 from streampack.core import fingerprints
 from streampack.errors import ConfigError, StateError
 from streampack.lanes.source import Source
+from streampack.schedule import upgrade
 from streampack.schedule.setup import Setup
 from streampack.schedule.state import SourceState, State
 from streampack.schedule.timeline import Timeline
@@ -21,8 +21,7 @@ def resumed(setup: Setup, state: State) -> State:
     timeline = setup.timeline(state)
     _require_same_row_order(setup, state)
     ours = setup.fingerprint(timeline, state.step, state.rows)
-    unknown_to_it = {name: ours[name] for name in fingerprints.SINCE_VERSION_2 if name in ours}
-    _require_same(unknown_to_it | state.settings, ours)
+    _require_same(upgrade.settings_of(state, ours), ours)
     try:
         setup.check_batch_sizes(timeline, state.step)
     except ConfigError as error:
@@ -128,7 +127,7 @@ def _take_renamed(setup: Setup, source: Source, saved: dict[str, SourceState]) -
 def _resumed_source(setup: Setup, source: Source, saved: SourceState) -> SourceState:
     label = f" for source {source.name!r}" if len(setup.sources) > 1 else ""
     ours = source.fingerprint
-    theirs = dict(zip_longest(ours, saved.fingerprint, fillvalue=""))
+    theirs = upgrade.fingerprint_of(saved, source)
     required = list(ours)[: fingerprints.NUM_REQUIRED]
     known_to_both = [name for name in ours if ours[name] and theirs[name]]
     for names in (required, known_to_both):  # if the first differ, so do the others, which would only confuse

@@ -17,7 +17,7 @@ from streampack.lanes.grid import Grid
 from streampack.lanes.lane import Lanes
 from streampack.lanes.recipe import tokenizer_of
 from streampack.lanes.source import Source
-from streampack.schedule import budget
+from streampack.schedule import budget, upgrade
 from streampack.schedule.stages import Recipes, Stages
 from streampack.schedule.state import SourceState, State
 from streampack.schedule.steps import Topology
@@ -112,6 +112,7 @@ class Setup:
             key = keyed.key(config.seed, state.epoch, source.units.fingerprint + grid.salt) if config.shuffle else 0
             rows_per_step = max(1, state.shapes[-1].global_batch_size // grid.columns)
             stages = self.stages(source, timeline)
+            source = upgrade.as_first_read(source, grid)
             found.append(Lanes(source, grid, key, config.shuffle, config.epochs, rows_per_step, stages))
         return found
 
