@@ -5,7 +5,7 @@ from streampack.custom import CustomFormat
 from streampack.formats.arrow import Arrow, Parquet
 from streampack.formats.base import Chunk, FileFormat, Format, Wanted
 from streampack.formats.compression import without_compression
-from streampack.formats.custom import Custom
+from streampack.formats.custom import CustomFile
 from streampack.formats.hdf5 import Hdf5
 from streampack.formats.jsonl import Json, JsonLines
 from streampack.formats.table import Table
@@ -28,5 +28,5 @@ def format_for(name: str, reading: Reading) -> type[FileFormat] | None:
     """As the settings say, or else as the name does."""
     if isinstance(reading.format, CustomFormat):
         endings = tuple(f".{extension.lower()}" for extension in reading.format.extensions)
-        return Custom if not endings or without_compression(name).lower().endswith(endings) else None
+        return CustomFile if not endings or without_compression(name).lower().endswith(endings) else None
     return format_of(f".{reading.format}" if reading.format else name)

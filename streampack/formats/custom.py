@@ -14,7 +14,7 @@ from streampack.storage import ByteStream, File, Reader
 _SMALL_VALUE_BYTES = 8
 
 
-class Custom(SequentialFormat):
+class CustomFile(SequentialFormat):
     """Gives a CustomFormat each file, and cuts its records into chunks."""
 
     def __init__(self, file: File, reading: Reading) -> None:

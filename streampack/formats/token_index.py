@@ -69,7 +69,7 @@ def _ever_falls(values: np.ndarray) -> bool:
     return bool(np.count_nonzero(values[1:] < values[:-1]))
 
 
-class Index(ABC):
+class TokenIndex(ABC):
     """Of the token file `data`."""
 
     dtype: np.dtype
@@ -93,7 +93,7 @@ class Index(ABC):
         return DataError(f"{self._data.name} disagrees with its index {self.file.name}: {cause}. Restore both.")
 
 
-class MegatronIndex(Index):
+class MegatronIndex(TokenIndex):
     """It lists sequences by their lengths and byte offsets, and documents by their first sequences."""
 
     def __init__(self, file: File, data: File, reader: Reader) -> None:
@@ -140,7 +140,7 @@ class MegatronIndex(Index):
         return offsets[firsts - first] // width
 
 
-class DatatroveIndex(Index):
+class DatatroveIndex(TokenIndex):
     """It lists each document's end, in tokens. So the last one and the file's size give a token's width."""
 
     def __init__(self, file: File, data: File, reader: Reader) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from streampack.errors import ConfigError, DataError, Missing
 from streampack.formats.compression import MAGIC_BYTES, found_compression
-from streampack.formats.token_index import DatatroveIndex, Index, MegatronIndex
+from streampack.formats.token_index import DatatroveIndex, MegatronIndex, TokenIndex
 from streampack.storage import File, Reader
 
 _HEAD_BYTES = 16 << 10
@@ -22,7 +22,7 @@ _LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 class Layout:
     dtype: np.dtype
     offset: int = 0  # of the first token
-    index: Index | None = None
+    index: TokenIndex | None = None
     losses: File | None = None  # datatrove's: a byte for each token, 0 where it has no loss
 
     @property
@@ -89,7 +89,7 @@ def _counted(file: File, layout: Layout, num_tokens: int) -> Layout:
 
 def _from_index(file: File, reader: Reader) -> Layout | None:
     name = file.base_name.lower()
-    index: Index
+    index: TokenIndex
     if name.endswith(".bin") and (found := beside(file, ".idx", instead_of=".bin")):
         index = MegatronIndex(found, file, reader)
     elif name.endswith(".ds") and (found := beside(file, ".index")):
