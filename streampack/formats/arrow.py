@@ -100,7 +100,7 @@ class Parquet(_Columnar):
 
     def _metadata(self, reader: Reader) -> Any:
         with self.reporting_damage(import_extra("pyarrow", "parquet").ArrowException):
-            return reader.remember(self, lambda: self._open(reader).metadata)
+            return reader.memo.get(self, lambda: self._open(reader).metadata)
 
     def divide(self, unit_bytes: int, reader: Reader | None) -> None:
         import_extra("pyarrow.parquet", "parquet")

@@ -121,7 +121,7 @@ class LineFormat(TextFormat):
         start = self._start(unit)
         if start > _MOST_COUNTED_BYTES:
             return f"line {index + 1:,} of those that start at or after byte {start:,}"
-        counts = reader.remember((self, "lines"), dict[int, int])  # by unit, as far as they have been needed
+        counts = reader.memo.get((self, "lines"), dict[int, int])  # by unit, as far as they have been needed
         for earlier in set(range(unit)) - counts.keys():
             counts[earlier] = sum(len(split_lines(piece)) for piece in self._pieces_of(earlier, reader))
         return f"line {sum(counts[earlier] for earlier in range(unit)) + index + 1:,}"

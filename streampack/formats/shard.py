@@ -42,7 +42,7 @@ class Shard(Format):
     def _fetch(self, unit: int, reader: Reader) -> tuple[SeekTable, bytes]:
         file, identity = self.file, self.entry.sha256
         start = file.size - table_bytes(self.num_units)
-        table = reader.remember(self, lambda: self.seek_table(reader.read(file, start, file.size, identity)))
+        table = reader.memo.get(self, lambda: self.seek_table(reader.read(file, start, file.size, identity)))
         return table, reader.read(file, *table.span(unit), identity)
 
     def _read(self, unit: int, fetch: Callable[[], tuple[SeekTable, bytes]], wanted: Wanted) -> Iterator[Chunk]:

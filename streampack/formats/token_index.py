@@ -31,7 +31,7 @@ class _Column:
             stop = min(start + _PAGE * self._dtype.itemsize, self.stop_byte)
             return np.frombuffer(self._reader.read(self._file, start, stop), self._dtype).astype(np.int64)
 
-        return self._reader.remember((self, number), read)
+        return self._reader.memo.get((self, number), read)
 
     def at(self, index: int) -> int:
         return int(self._page(index // _PAGE).item(index % _PAGE))

@@ -43,7 +43,7 @@ class TokenFile(FileFormat):
         self._vocabulary: Vocabulary | None = None
 
     def _layout(self, reader: Reader) -> Layout:
-        return reader.remember(self, lambda: find_layout(self.file, self.reading.dtype, reader))
+        return reader.memo.get(self, lambda: find_layout(self.file, self.reading.dtype, reader))
 
     def fingerprint(self, reader: Reader | None) -> object:
         if reader is None:
@@ -188,7 +188,7 @@ class _Tokens:
             return self._next_start(1, limit) < limit or self._between(limit - 1, limit)[0] == eos
 
         eos = self._vocabulary.eos
-        if self._vocabulary.adds_eos and not self._reader.remember((self._file, "has an EOS"), has_some):
+        if self._vocabulary.adds_eos and not self._reader.memo.get((self._file, "has an EOS"), has_some):
             raise DataError(
                 f"{self._file.name} has no index, and no EOS ({eos}) among its first tokens. Set `eos` to the id "
                 "that ends its documents, or to false if it has none. Check the tokenizer and `dtype` too."
