@@ -13,7 +13,8 @@ from streampack.core import keyed
 from streampack.delivery.row_order import attention_costs, destinations
 from streampack.errors import DataError, StreampackError
 from streampack.lanes.cursor import SliceStart
-from streampack.lanes.lane import OpenLane, Slice
+from streampack.lanes.lane import Slice
+from streampack.lanes.open_lane import OpenLane
 from streampack.schedule.finite import TickRange
 from streampack.schedule.steps import StepPlan, Turn
 from streampack.schedule.stream import Stream

@@ -113,7 +113,7 @@ def estimate(lanes: Lanes, reader: Reader) -> Survey:
     surveyed = _SurveyedLanes.like(lanes)
     documents, share = sample(lanes.source, lanes.key, CAREFUL_BYTES, reader)
     tick = 0
-    for _, chunk in surveyed.slices_of(documents, lanes.key):
+    for _, chunk in lanes.feed.slices_of(documents, lanes.key):
         tick += len(surveyed.pack(chunk, SliceStart(tick=tick), lanes.recipe, reader))
     if not tick:
         raise nothing_kept(surveyed.found.counts, f"a sample of {lanes.source.description}")

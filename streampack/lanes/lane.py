@@ -4,11 +4,11 @@ Nothing that it holds is ever saved. It rebuilds its buffer from a `SliceStart`,
 resuming: one buffer a lane.
 """
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from itertools import count, islice
+from itertools import islice
 from typing import NamedTuple, Self
 
 import msgspec
@@ -18,13 +18,10 @@ from streampack.core import keyed
 from streampack.core.tokens import DOCUMENT, PADDING, Tokens
 from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import nothing_kept
-from streampack.corpus.filters import Filters
-from streampack.errors import DataError, StreampackError
-from streampack.lanes import buffers
-from streampack.lanes.buffers import Filling
+from streampack.errors import DataError
 from streampack.lanes.choice import LEAST_SLICE_ROWS, rows_bytes
 from streampack.lanes.cursor import Change, SliceStart
-from streampack.lanes.deal import Deal
+from streampack.lanes.feed import Feed, Shuffled
 from streampack.lanes.grid import Grid
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.source import Source
@@ -47,20 +44,6 @@ class Slice(NamedTuple):
     def stop(self) -> int:
         """The lane's tick after it."""
         return self.start.tick + len(self.packed)
-
-
-class _Group(NamedTuple):
-    epoch: int
-    number: int
-    filling: Filling  # begun, so that its remote reads have too
-
-
-class _Shuffled(NamedTuple):
-    """A slice's documents."""
-
-    start: SliceStart
-    documents: DocumentChunk
-    is_lost: bool = False  # they stand for a buffer that can no longer be read as it was
 
 
 @dataclass
@@ -86,74 +69,16 @@ class Lanes:
         return self.stage_at(0).recipe
 
     @cached_property
-    def _deal(self) -> Deal:
-        return Deal(self.source.units, self.grid, self.key if self.shuffle else None)
+    def feed(self) -> Feed:
+        return Feed(self.source, self.grid, self.key if self.shuffle else None, self.epochs, self.stage_at)
 
     def slices(
         self, lane: int, start: SliceStart, reader: Reader, changes: Sequence[Change] = (), tick: int = 0
     ) -> Iterator[Slice]:
         """The lane stands at `tick`. The first group's remote reads start at once, and later ones a group ahead."""
         course = Course(self.stage_at, start, changes)
-        groups = _one_ahead(self._groups(lane, start, course, reader))
-        slices = self._packed(self._shuffled(lane, start, groups, course, reader), start.tick, tick, course, reader)
+        slices = self._packed(self.feed.slices(lane, start, course, reader), start.tick, tick, course, reader)
         return slices if self.epochs else self._never_idle(slices, course, reader)
-
-    def _groups(self, lane: int, start: SliceStart, course: Course, reader: Reader) -> Iterator[_Group]:
-        epochs = range(start.epoch, self.epochs) if self.epochs else count(start.epoch)
-        filters = self.stage_at(course.first_filled_in).filters
-        given = start.chunks
-        for epoch in epochs:
-            first = start.group if epoch == start.epoch else 0
-            stripe = self._deal.stripe(lane, epoch)
-            for number, units in enumerate(self._deal.groups(lane, epoch, first), first):
-                filling = Filling(self.source, epoch, units, self._deal.side_by_side, stripe, reader)
-                filling.begin(given, filters)
-                yield _Group(epoch, number, filling)
-                given, filters = (), self.stage_at(course.now).filters
-
-    def _shuffled(
-        self, lane: int, start: SliceStart, groups: Iterator[_Group], course: Course, reader: Reader
-    ) -> Iterator[_Shuffled]:
-        """From `start` on."""
-        wanted = (start.epoch, start.group, start.buffer)
-        for group in groups:
-            for number in count(start.buffer if group.filling.given else 0):
-                here = (group.epoch, group.number, number)
-                stage = course.now if here > wanted else course.first_filled_in
-                given = group.filling.given
-                buffer, is_lost = self._fill(group.filling, stage, course, reader)
-                if buffer is None:
-                    break
-                if is_lost:
-                    yield _Shuffled(SliceStart(*here), buffer, is_lost)
-                elif here >= wanted:  # a version 1 cursor does not count chunks, so its group is read from the start
-                    first = 0 if here > wanted else start.slice
-                    pending = self.slices_of(buffer, keyed.key(self.key, lane, *here), first)
-                    buffer.documents.clear()  # so that each slice's text is freed once it is tokenized
-                    while pending:
-                        index, documents = pending.popleft()
-                        yield _Shuffled(SliceStart(*here, index, 0, given, stage), documents)
-                if group.filling.has_ended:
-                    break
-
-    def _fill(self, filling: Filling, stage: int, course: Course, reader: Reader) -> tuple[DocumentChunk | None, bool]:
-        """The next buffer, and whether it is lost: begun before a file was excluded that cannot be read now."""
-        given, latest = filling.given, self.stage_at(course.last).filters
-
-        def fill(filters: Filters) -> DocumentChunk | None:
-            return reader.timed("read", filling.fill, self.grid.buffer_bytes, filters)
-
-        try:
-            return fill(self.stage_at(stage).filters), False
-        except StreampackError as error:
-            if not (error.unreadable and latest.excludes(error.unreadable)):
-                raise
-        filling.begin(given, latest)
-        return fill(latest) or DocumentChunk.join([]), True
-
-    def slices_of(self, buffer: DocumentChunk, key: int, first: int = 0) -> deque[tuple[int, DocumentChunk]]:
-        shuffled = buffers.shuffle(buffer, key) if self.shuffle else buffer
-        return buffers.cut_into_slices(shuffled, self.grid.slice_bytes, first)
 
     def _least_slice_bytes(self, recipe: Recipe) -> int:
         """The grid's slices suit the source's first recipe. For a later one with longer rows, several are joined."""
@@ -162,10 +87,10 @@ class Lanes:
         return min(recipe.packing.slice_bytes(recipe.spec), rows_bytes(recipe, LEAST_SLICE_ROWS))
 
     def _packed(
-        self, shuffled: Iterator[_Shuffled], tick: int, standing: int, course: Course, reader: Reader
+        self, shuffled: Iterator[Shuffled], tick: int, standing: int, course: Course, reader: Reader
     ) -> Iterator[Slice]:
         passed_over = Counter[str]()  # which the next slice carries
-        held: list[_Shuffled] = []
+        held: list[Shuffled] = []
         while True:
             reader.check()
             course.now = course.number_at(tick)
@@ -243,42 +168,7 @@ class Lanes:
         raise nothing_kept(counts, self.source.description)
 
 
-class OpenLane:
-    """A lane that is being read: it holds the slices that the next read may need."""
-
-    def __init__(self, slices: Iterator[Slice], first_tick: int) -> None:
-        self._slices = slices
-        self._held: deque[Slice] = deque()
-        self.stop = first_tick  # of all that it has packed
-
-    def read(self, start: int, stop: float) -> tuple[np.ndarray | None, list[Slice]]:
-        """These ticks, or as many as the lane has, and the slices that hold them. `start` never goes back."""
-        self._drop_before(start)
-        while self.stop < stop and (found := next(self._slices, None)) is not None:
-            self._held.append(found)
-            self.stop = found.stop
-            self._drop_before(start)
-        stop = int(min(stop, self.stop))
-        pieces = [
-            found.packed[max(0, start - found.start.tick) : stop - found.start.tick]
-            for found in self._held
-            if found.start.tick < stop and len(found.packed)
-        ]
-        if not pieces:
-            return None, list(self._held)
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces), list(self._held)
-
-    def start_before(self, tick: int) -> SliceStart | None:
-        """Of the latest slice at hand that starts before it."""
-        return next((found.start for found in reversed(self._held) if found.start.tick < tick), None)
-
-    def _drop_before(self, tick: int) -> None:
-        """An empty slice at that very tick stays, for its counts."""
-        while self._held and self._held[0].stop <= tick and self._held[0].start.tick < tick:
-            self._held.popleft()
-
-
-def _at_least(shuffled: Iterator[_Shuffled], held: list[_Shuffled], num_bytes: int) -> list[_Shuffled]:
+def _at_least(shuffled: Iterator[Shuffled], held: list[Shuffled], num_bytes: int) -> list[Shuffled]:
     """One, or as many of one epoch as hold that much. `held` keeps the first of the next epoch."""
     parts = [held.pop()] if held else list(islice(shuffled, 1))
     while parts and (num_bytes := num_bytes - int(parts[-1].documents.sizes.sum())) > 0:
@@ -287,12 +177,3 @@ def _at_least(shuffled: Iterator[_Shuffled], held: list[_Shuffled], num_bytes: i
             break
         parts.append(held.pop())
     return parts
-
-
-def _one_ahead[T](items: Iterator[T]) -> Iterator[T]:
-    def follow(ahead: list[T]) -> Iterator[T]:
-        while ahead:
-            ahead.extend(islice(items, 1))
-            yield ahead.pop(0)
-
-    return follow(list(islice(items, 1)))
