@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from typing import Any
 
 from streampack.errors import StreampackError, import_extra
@@ -31,8 +30,6 @@ def runner(workers: int, scheduler: str | None = None) -> Iterator[Runner]:
         others = set(multiprocessing.active_children())
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
         try:
-            for _ in range(workers):  # so that all have started by the time that there is work for all
-                pool.submit(_start)
             yield partial(_in_order, pool)
         except BaseException:
             for process in set(multiprocessing.active_children()) - others:
@@ -57,10 +54,6 @@ def _in_order(executor: Executor, tasks: Tasks) -> Iterator[Any]:
             yield running.popleft().result()
     except BrokenExecutor:
         raise StreampackError("a worker died, perhaps for lack of memory. Run again with fewer --workers.") from None
-
-
-def _start() -> None:
-    import_module("streampack.sharder.tasks")
 
 
 def _follow_parent() -> None:
