@@ -13,17 +13,7 @@ from typing import Annotated, ClassVar, Literal, Protocol
 import msgspec
 import numpy as np
 
-from streampack.core.tokens import (
-    CONTEXT,
-    CONTEXT_NEXT,
-    PADDING,
-    SEGMENT,
-    SPECIAL,
-    SpacedTokens,
-    Tokens,
-    are_long,
-    offsets_of,
-)
+from streampack.core.tokens import CONTEXT, CONTEXT_NEXT, PADDING, SEGMENT, SPECIAL, SpacedTokens, Tokens, offsets_of
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 SLICE_BYTES = 512 << 10
@@ -180,15 +170,11 @@ def with_bos_and_eos(tokens: Tokens, bos: int | None, eos: int | None, has_bos: 
     offsets = tokens.offsets + offsets_of(added)
     heads, tails = offsets[:-1][gets_bos], offsets[1:] - 1
     ids = np.empty(offsets[-1], tokens.ids.dtype)
-    if are_long(tokens.lengths):
-        for start, sequence in zip((offsets[:-1] + gets_bos).tolist(), tokens.split(), strict=True):
-            ids[start : start + len(sequence)] = sequence
-    else:
-        is_text = np.ones(len(ids), bool)
-        is_text[heads] = False
-        if eos is not None:
-            is_text[tails] = False
-        ids[is_text] = tokens.ids
+    is_text = np.ones(len(ids), bool)
+    is_text[heads] = False
+    if eos is not None:
+        is_text[tails] = False
+    ids[is_text] = tokens.ids
     # They have a loss only where the token beside them says so.
     if bos is not None:
         ids[heads] = ids[heads + 1] & CONTEXT | bos | SPECIAL

@@ -7,7 +7,6 @@ A cut goes before white space, where tokenizers split anyway.
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
 from itertools import pairwise
 from typing import ClassVar, Literal
 
@@ -131,21 +130,10 @@ def _is_lower_case(data: np.ndarray) -> np.ndarray:
 
 def _starting_with(characters: str, data: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """At which of these places one of the characters starts, and how long it is."""
-    size_by_lead, codes = _tables(characters)
-    sizes = size_by_lead[data[places]]
+    words = np.ndarray(len(data) - 3, "<u4", data, strides=1)[places]  # the four bytes at each place
+    sizes = np.zeros(len(places), np.int64)
+    for encoded in map(str.encode, characters):
+        mask = (1 << 8 * len(encoded)) - 1
+        sizes[words & mask == int.from_bytes(encoded, "little")] = len(encoded)
     found = sizes.nonzero()[0]
-    sizes = sizes[found]
-    words = np.ndarray(len(data) - 3, "<u4", data, strides=1)  # the four bytes at each offset
-    longer = (sizes > 1).nonzero()[0]
-    starts = words[places[found[longer]]] & (1 << 8 * sizes[longer]) - 1
-    sizes[longer[(starts[:, None] != codes).all(axis=1)]] = 0
-    return found[sizes > 0], sizes[sizes > 0]
-
-
-@cache
-def _tables(characters: str) -> tuple[np.ndarray, np.ndarray]:
-    """The length that each first byte would give one of the characters, and their bytes as numbers."""
-    encoded = list(map(str.encode, characters))
-    size_by_lead = np.zeros(256, np.int64)
-    size_by_lead[[own[0] for own in encoded]] = lengths_of(encoded)
-    return size_by_lead, np.array([int.from_bytes(own, "little") for own in encoded])
+    return found, sizes[found]

@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 
 from streampack.core import keyed
-from streampack.core.tokens import CONTEXT, DOCUMENT, SEGMENT, Tokens, are_long, divide_up, gather, offsets_of, ranges
+from streampack.core.tokens import CONTEXT, DOCUMENT, SEGMENT, Tokens, divide_up, gather, offsets_of, ranges
 from streampack.packing.base import (
     SLICE_BYTES,
     Overflow,
@@ -57,14 +57,8 @@ class PaddedRows:
         offsets = self.offsets[ticks.start : ticks.stop + 1]
         lengths = offsets[1:] - offsets[:-1]
         rows = self.spec.padding((len(lengths), self.spec.width), self.ids.dtype)
-        if are_long(lengths):
-            for row, (start, stop) in zip(rows, pairwise(offsets.tolist()), strict=True):
-                row[: stop - start] = self.ids[start:stop]
-        else:
-            longest = lengths.max(initial=0)
-            narrow = np.min_scalar_type(longest)
-            is_token = np.arange(longest, dtype=narrow) < lengths.astype(narrow)[:, None]
-            rows[:, :longest][is_token] = self.ids[offsets[0] : offsets[-1]]
+        for row, (start, stop) in zip(rows, pairwise(offsets.tolist()), strict=True):
+            row[: stop - start] = self.ids[start:stop]
         start_padding(rows, lengths)
         if self.labels is not None:
             rows[:, -1] = self.labels[ticks]
