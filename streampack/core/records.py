@@ -1,4 +1,4 @@
-"""Records, as formats give them, and documents, as lanes hold them.
+"""Formats give records, and lanes hold documents.
 
 A record is a dict. A document is bytes, which are compact and have a size: UTF-8 text, token ids, or what
 an objective chose to keep of a record. Two kinds only stand for bytes, which saves work: a token file's
@@ -25,11 +25,11 @@ Record = dict[str, Any]
 
 
 class BadRecord(Exception):
-    """Raised for one record, or given in its place: its neighbours can still be read."""
+    """This error is raised for one record, or given in its place. The record's neighbours can still be read."""
 
 
 class Composed(msgspec.Struct, gc=False):
-    """A document that an objective keeps in parts. It stands for bytes of this size."""
+    """An objective keeps such a document in parts. It stands for bytes of this size."""
 
     size: int
 
@@ -45,7 +45,7 @@ def too_large(where: str) -> DataError:
 
 
 def lookup(record: Any, field: str) -> Any:
-    """A field by its name, its name in another letter case, or a dotted path; else MISSING."""
+    """Find a field by its name, its name in another letter case, or a dotted path. Give MISSING if there is none."""
     if type(record) is not dict and not isinstance(record, Mapping):
         return MISSING
     if field in record:
@@ -65,7 +65,7 @@ def _alike(names: tuple[Any, ...], field: str) -> tuple[Any, ...]:
 
 
 def has_content(record: Any, text_field: str) -> bool:
-    """Whether it has a field that could be trained on."""
+    """Tell whether a record has a field that could be trained on."""
     if not isinstance(record, dict):
         return False
     if text_field in record or not record.keys().isdisjoint(OTHER_CONTENT):
@@ -91,7 +91,7 @@ def no_such_field(field: str, setting: str, fields: list[str]) -> str:
 
 
 def is_whole(text: str) -> bool:
-    """Whether it has no half of a surrogate pair, and so can be UTF-8."""
+    """Tell whether a text has no half of a surrogate pair, and so can be UTF-8."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""Records that are already tokenized, with their own padding, loss marks and boundaries."""
+"""Read records that are already tokenized, with their own padding, loss marks and boundaries."""
 
 from collections.abc import Iterable
 from operator import attrgetter
@@ -27,16 +27,16 @@ MASK_FIELDS = frozenset(("attention_mask", "special_tokens_mask", *MARK_FIELDS))
 
 
 class Ids(bytes):
-    """A document that is already tokenized, as uint32 with flags."""
+    """This document is already tokenized, and holds uint32 ids with flags."""
 
 
 def are_among(kinds: set[type]) -> bool:
-    """Whether any documents of these types are already tokenized."""
+    """Tell whether any documents of these types are already tokenized."""
     return Ids in kinds or memoryview in kinds
 
 
 def from_views(documents: list[Any]) -> Tokens:
-    """Of token files' documents, which may differ in width."""
+    """Join the documents of token files, whose ids may differ in width."""
     if len(set(map(attrgetter("format"), documents))) > 1:
         return Tokens.join(list(map(np.asarray, documents)))
     ids = np.frombuffer(b"".join(documents), np.asarray(documents[0]).dtype)
@@ -44,7 +44,7 @@ def from_views(documents: list[Any]) -> Tokens:
 
 
 def without_frames(tokens: Tokens, bos: int | None, eos: int | None) -> Tokens:
-    """Sequences that have no flags and are not empty, less their own BOS and EOS, so that they get no second."""
+    """Take their own BOS and EOS off sequences that have no flags and are not empty, so that they get no second."""
     starts, lasts = tokens.offsets[:-1], tokens.offsets[1:] - 1
     has_eos = has_bos = np.zeros(len(lasts), bool)
     if eos is not None:
@@ -63,7 +63,7 @@ def has_marks(fields: Iterable[str]) -> bool:
 
 
 def marked_ids(record: Record, vocabulary_size: int) -> Ids | None:
-    """A record's ids, if they say more than the text beside them."""
+    """Give a record's ids if they mark a loss or a boundary, which the text beside them cannot."""
     if record.get("input_ids") is None or not has_marks(record):
         return None
     document = as_ids(record, "input_ids", vocabulary_size)
@@ -71,7 +71,7 @@ def marked_ids(record: Record, vocabulary_size: int) -> Ids | None:
 
 
 def as_ids(record: Record, field: str, vocabulary_size: int) -> Ids:
-    """Token ids, less those that an attention mask marks as padding."""
+    """Give a record's token ids, less those that an attention mask marks as padding."""
     ids = _numbers(lookup(record, field))
     if ids is None or (len(ids) and ids.dtype.kind not in "iu"):
         raise BadRecord(f"`{field}` is neither a string nor a list of token ids")
@@ -92,7 +92,7 @@ def as_ids(record: Record, field: str, vocabulary_size: int) -> Ids:
 
 
 def documents_in(record: Ids, bos: int | None, eos: int | None) -> list[np.ndarray]:
-    """Its documents without their BOS and EOS, so that they get no second."""
+    """Give a tokenized record's documents without their BOS and EOS, so that they get no second."""
     ids = np.frombuffer(record, np.uint32)
     if ids.max(initial=0) < DOCUMENT:
         return [_unframed(ids, bos, eos)]
@@ -152,7 +152,7 @@ def _is_labelled(labels: np.ndarray, ids: np.ndarray, is_real: np.ndarray) -> np
 
 
 def _starts(record: Record, ids: np.ndarray, is_real: np.ndarray) -> np.ndarray:
-    """Where, among the tokens that are not padding, a further document starts."""
+    """Find where, among the tokens that are not padding, a further document starts."""
     is_start = np.zeros(len(ids), bool)
     if record.get("seq_lengths") is not None:
         lengths = _numbers(record["seq_lengths"])

@@ -1,4 +1,4 @@
-"""From what the user named to documents: find the inputs, divide them into units, and select records."""
+"""This package finds the inputs that the user named, divides them into units, and turns records into documents."""
 
 from streampack.corpus.documents import DocumentChunk, Documents
 from streampack.corpus.inputs import find_inputs

@@ -1,4 +1,4 @@
-"""Records to documents: take the split's share, filter, transform, and deal with bad and empty ones."""
+"""Turn records to documents: take the split's share, filter, transform, and deal with bad and empty ones."""
 
 import logging
 from collections import Counter
@@ -30,7 +30,7 @@ _UNIT_STRIDE = 1 << 32
 
 
 class RawChunk(NamedTuple):
-    """A chunk as its format gave it."""
+    """This is a chunk as its format gave it."""
 
     chunk: Chunk
     input: Format
@@ -39,7 +39,7 @@ class RawChunk(NamedTuple):
 
 
 class DocumentChunk(NamedTuple):
-    """Some documents, and the counts of the records that were read for them."""
+    """This holds some documents, and the counts of the records that were read for them."""
 
     documents: list[bytes]
     sizes: np.ndarray
@@ -48,7 +48,7 @@ class DocumentChunk(NamedTuple):
 
     @staticmethod
     def join(chunks: list[DocumentChunk]) -> DocumentChunk:
-        """Empties `chunks`, so that nothing else holds their documents."""
+        """Join chunks into one, and empty their list so that nothing else holds the documents."""
         none = np.empty(0, np.int64)
         sizes = np.concatenate([none, *(chunk.sizes for chunk in chunks)])
         origins = np.concatenate([none, *(chunk.origins for chunk in chunks)])
@@ -62,7 +62,7 @@ class DocumentChunk(NamedTuple):
 
 @dataclass
 class Documents:
-    """The documents of a source, unit by unit."""
+    """This gives the documents of a source, unit by unit."""
 
     units: Units
     reading: Reading
@@ -85,16 +85,16 @@ class Documents:
         self._wanted = Wanted(fields, filtered, text_field, self.vocabulary, self.bounds_chunks)
 
     def open(self, unit: int, reader: Reader) -> Iterator[DocumentChunk]:
-        """Starts any remote read at once."""
+        """Give a unit's documents in chunks. Any remote read starts at once."""
         return (self.of_chunk(chunk, reader) for chunk in self.chunks(unit, reader))
 
     def chunks(self, unit: int, reader: Reader) -> Iterator[RawChunk]:
-        """Likewise, but the work on each chunk's records is left for `of_chunk`."""
+        """Give a unit's raw chunks, for `of_chunk` to turn into documents. Any remote read starts at once."""
         input_, inner = self.units.find(unit)
         return _numbered(unit, input_, input_.open(inner, reader, self._wanted), reader)
 
     def first_documents(self, count: int, reader: Reader) -> list[bytes | None]:
-        """What becomes of the corpus's first records. A fault is left for the reading itself to report."""
+        """Give the documents that the corpus's first records become. A fault is left for the reading to report."""
         input_ = self.units.inputs[0]
         documents: list[bytes | None] = []
         with suppress(Exception):
@@ -106,7 +106,7 @@ class Documents:
         return documents
 
     def locate(self, origin: int, reader: Reader) -> tuple[str, str]:
-        """A document's file, and its place there."""
+        """Name a document's file, and its place there."""
         unit, index = divmod(origin, _UNIT_STRIDE)
         input_, inner = self.units.find(unit)
         return input_.name, input_.locate(inner, index, reader)
@@ -207,7 +207,7 @@ class Documents:
         return [self._document(one, text, input_) for one in several]
 
     def _document(self, record: Record, text: Any, input_: Format) -> bytes:
-        """`text` is what the record had under that name before any transform."""
+        """Turn one record into a document. `text` is what its text field held before any transform."""
         field = self.reading.text_field
         # Shards that were made from another field may also hold one called "text", which is not their text.
         is_untouched = record.get("text") is text and text is not record.get(input_.text_field, text)
@@ -241,7 +241,7 @@ def _numbered(unit: int, input_: Format, chunks: Iterator[Chunk], reader: Reader
 
 
 def check_mostly_good(counts: Counter[str], where: str, least_bad: int) -> None:
-    """Skipping is for the odd record. If most are bad, the settings or the files are wrong."""
+    """Raise if most records are bad: skipping is for the odd one, so the settings or the files must be wrong."""
     if counts["bad_records"] >= least_bad and 2 * counts["bad_records"] > counts["records"]:
         raise DataError(
             f"{counts['bad_records']:,} of {counts['records']:,} records read from {where} are bad, "

@@ -1,4 +1,4 @@
-"""What phases leave out of a source."""
+"""Filters say what phases leave out of a source."""
 
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -16,7 +16,7 @@ class Filters:
 
 
 def is_named(name: str, pattern: str) -> bool:
-    """By its whole path, or by any end of it that starts a name."""
+    """Tell whether a pattern matches a file's whole path, or any end of it that starts a name."""
     path = "/" + name.partition("::")[0]
     pattern = pattern.removeprefix("./")
     return name == pattern or path.endswith(f"/{pattern}") or fnmatchcase(path, f"*/{pattern}")

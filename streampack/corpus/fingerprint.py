@@ -1,4 +1,4 @@
-"""What fixes a source's documents, as a state or a manifest keeps it."""
+"""Fingerprint what fixes a source's documents, as a state or a manifest keeps it."""
 
 from streampack.config import Reading
 from streampack.config.schema import Conditions
@@ -12,7 +12,7 @@ _PROBED_RECORDS = 16
 
 
 def parsing(reading: Reading) -> tuple[object, ...]:
-    """The settings that decide where a file's records are."""
+    """Give the settings that decide where a file's records are."""
     return reading.document, reading.encoding, reading.separator
 
 
@@ -34,7 +34,7 @@ def reading_fingerprint(units: Units, reading: Reading) -> dict[str, str]:
 
 
 def closer_look(documents: Documents, most_bytes: float, has_exclusions: bool, reader: Reader) -> dict[str, str]:
-    """What sizes and samples would miss: an edit that keeps a file's size, and another transform.
+    """Fingerprint what sizes and samples would miss: an edit that keeps a file's size, and another transform.
 
     A file that a phase excludes may well have been damaged since, or be gone.
     """

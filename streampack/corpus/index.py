@@ -28,7 +28,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
 
 
 class Listing(msgspec.Struct):
-    """The files of one split."""
+    """A listing names the files of one split."""
 
     is_own_split: bool
     is_saved: bool
@@ -42,7 +42,7 @@ class Index(msgspec.Struct, kw_only=True):
 
 
 def listing_of(found: Found, folder: str | None) -> Listing:
-    """`folder` is that of the index, if it is local."""
+    """List the files that were found, for an index. Local paths are made relative to the index's `folder`."""
     with Reader() as reader:
         samples = {one: str(one.fingerprint(reader)) for one in sampled(found.inputs)}
     entries = []
@@ -62,7 +62,7 @@ def listing_of(found: Found, folder: str | None) -> Listing:
 
 
 def read_index(file: File) -> Index | None:
-    """None if the file is none."""
+    """Read a file as an index, or give None if it is not one."""
     kind = format_of(file.base_name)
     if (kind and not file.base_name.lower().endswith(".json")) or not len(_START) < file.size <= _MOST_BYTES:
         return None

@@ -1,4 +1,4 @@
-"""The files under a folder, or that a glob matches. Links are followed, unless they lead in a circle."""
+"""List the files under a folder, or that a glob matches. Links are followed, unless they lead in a circle."""
 
 import glob
 import os
@@ -18,7 +18,7 @@ def files_under(store: Store, folder: str) -> dict[str, File]:
 
 
 def split_glob(store: Store, pattern: str) -> tuple[str, str]:
-    """The folder in which the wildcards start, and the rest. A folder that exists is never taken for a wildcard."""
+    """Split a glob into the folder in which its wildcards start, and the rest. A folder that exists is no wildcard."""
     parts = pattern.split("/")
     count = 0
     while count < len(parts) - 1 and _is_literal(store, parts[: count + 1]):
@@ -37,7 +37,7 @@ def _is_literal(store: Store, parts: list[str]) -> bool:
 
 
 def files_matching(store: Store, root: str, rest: str) -> dict[str, File]:
-    """A folder that matches stands for its files, except under `**`, which reaches those by itself."""
+    """Find a glob's files. A matching folder stands for its files, except under `**`, which reaches those itself."""
     is_recursive = "**" in rest
     if not store.is_local:
         pattern = store.join(glob.escape(root), rest)
@@ -74,13 +74,13 @@ def _files(store: Store, entries: Entries, descend: bool) -> dict[str, File]:
 
 
 def _leads_back(store: Store, path: str, info: dict[str, Any]) -> bool:
-    """Whether it is a link to a folder that it lies in."""
+    """Tell whether a path is a link to a folder that it lies in."""
     if not (store.is_local and info.get("islink")):
         return False
     return any(os.path.samefile(path, folder) for folder in Path(path).parents)
 
 
 def natural_order(path: str) -> tuple[list[str | int], str]:
-    """part-2 before part-10."""
+    """Give a sort key that puts part-2 before part-10."""
     pieces = re.split(r"([0-9]+)", path)
     return [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)], path

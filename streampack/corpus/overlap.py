@@ -14,7 +14,7 @@ from streampack.formats.memory import SYNTHETIC
 
 @dataclass
 class _Share:
-    """The part of some files that one source reads."""
+    """A share is the part of some files that one source reads."""
 
     name: str
     config: SourceConfig
@@ -34,7 +34,7 @@ class _Share:
 
     @property
     def places(self) -> object:
-        """Equal for two sources in which a record has the same place in the interval."""
+        """Give a value that is equal for two sources in which a record has the same place in the interval."""
         return list(self.files), self.formats, parsing(self.config)
 
 

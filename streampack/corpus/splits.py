@@ -1,4 +1,4 @@
-"""Which files are of which split, by the convention that `datasets` follows, and what share of them is read."""
+"""Decide which files are of which split, by the convention that `datasets` follows, and what share of them is read."""
 
 import re
 from collections.abc import Iterable
@@ -16,12 +16,12 @@ _NAMED_FILES = 3
 
 
 def names_a_split(pattern: str) -> bool:
-    """Whether the user chose a split by a glob, such as `valid-*`."""
+    """Tell whether the user chose a split by a glob, such as `valid-*`."""
     return any(naming.splits_named_in(part) for part in re.split(r"[/*?\[\]]", pattern))
 
 
 def split_names(paths: Iterable[str], saved: dict[str, str]) -> dict[str, str | None]:
-    """Each path's split. `saved` has the folders that a saved data set lists as its splits, with their names."""
+    """Name each path's split. `saved` has the folders that a saved data set lists as its splits, with their names."""
     numbered = {path: _NUMBERED.match(path.rpartition("/")[2]) for path in paths}
     is_hub_layout = any(found and naming.splits_named_in(found[1]) for found in numbered.values())
     names: dict[str, str | None] = {}
@@ -38,7 +38,7 @@ def split_names(paths: Iterable[str], saved: dict[str, str]) -> dict[str, str | 
 
 
 def _by_words(by_folder: set[str], name: str) -> str | None:
-    """A folder's name outweighs a file's, unless the file's says nothing else: `train/test.jsonl`."""
+    """Name a file's split. Its folder outweighs its name, unless the name says nothing else: `train/test.jsonl`."""
     by_name = naming.splits_named_in(name)
     is_bare = len(naming.words_of(name.partition(".")[0])) == 1
     named = by_folder | by_name if is_bare or not by_folder else by_folder
@@ -48,13 +48,13 @@ def _by_words(by_folder: set[str], name: str) -> str | None:
 
 
 def wanted_split(reading: Reading) -> str:
-    """A holdout is taken from the training files."""
+    """Name the split whose files are to be read. A holdout is taken from the training files."""
     is_held_out = reading.holdout and naming.usual_split(reading.split) == VALIDATION
     return TRAIN if is_held_out else reading.split
 
 
 def chosen_split(source: str, names: dict[str, str | None], reading: Reading) -> str | None:
-    """The name, among those of the paths, that `split` means. None if they have no splits."""
+    """Find which of the paths' splits the `split` setting means, or give None if they have no splits."""
     found = list(dict.fromkeys(names.values()))
     if found == [None]:
         return None
@@ -89,7 +89,7 @@ def _ambiguous(source: str, names: dict[str, str | None]) -> ConfigError:
 
 
 def split_interval(reading: Reading, is_own_split: bool, is_saved: bool) -> Interval:
-    """The share of the chosen files. `is_own_split` says that their names chose them."""
+    """Give the share of the chosen files that is read. `is_own_split` says that their names chose them."""
     split, holdout, subsample = naming.usual_split(reading.split), reading.holdout, reading.subsample
     if split == VALIDATION and holdout:
         return 0, holdout * subsample

@@ -14,7 +14,10 @@ class Stripe(NamedTuple):
     out_of: int = 1
 
     def holds(self, chunk: Chunk, first_origin: int) -> np.ndarray:
-        """Which of a chunk's records. They are dealt by size, where that is known, so stripes come out even."""
+        """Tell which of a chunk's records are in the stripe.
+
+        They go by size, if known, so that stripes come out even.
+        """
         sizes = np.zeros(len(chunk.items), np.int64) if chunk.kind == "records" else lengths_of(chunk.items)
         key = keyed.key("stripe", first_origin)
         order = np.lexsort((keyed.hashes(key, np.arange(len(sizes))), -sizes))

@@ -24,7 +24,7 @@ _SPLIT_KEY = keyed.key("split")
 
 
 class Units:
-    """The units of one split of a corpus, numbered from 0."""
+    """These are the units of one split of a corpus, numbered from 0."""
 
     def __init__(self, inputs: list[Format], interval: tuple[float, float], in_order: bool, reader: Reader) -> None:
         self.inputs = inputs
@@ -65,19 +65,19 @@ class Units:
             self.sizes = shares[list(self._positions)] * offsets[-1]
 
     def _unit_at(self, position: int) -> int:
-        """Its number among the units of all splits."""
+        """Give the number, among the units of all splits, of the unit at a position along the interval."""
         return keyed.permuted(_SPLIT_KEY, self._total, position) if self._is_laid_out else position
 
     def input_number(self, number: int) -> int:
         return int(self._firsts.searchsorted(self._unit_at(self._positions[number]), "right")) - 1
 
     def find(self, number: int) -> tuple[Format, int]:
-        """A unit's input, and its number there."""
+        """Find a unit's input, and its number there."""
         index = self.input_number(number)
         return self.inputs[index], self._unit_at(self._positions[number]) - int(self._firsts[index])
 
     def only(self, numbers: range) -> Units:
-        """A copy that can find just these units, and is small enough to send to another process."""
+        """Make a copy that can find just these units, and is small enough to send to another process."""
         needed = slice(self.input_number(numbers[0]), self.input_number(numbers[-1]) + 1)
         fewer = copy(self)
         fewer.inputs = self.inputs[needed]
@@ -86,7 +86,7 @@ class Units:
         return fewer
 
     def share(self, number: int, indices: np.ndarray) -> np.ndarray | None:
-        """Which of these records of a unit are in the split; None if all are."""
+        """Tell which of these records of a unit are in the split, or give None if all are."""
         low, high = self.interval
         position = self._positions[number]
         start, stop = self._extent(position)
@@ -96,7 +96,7 @@ class Units:
         return (low <= points) & (points < high)
 
     def _extent(self, position: int) -> tuple[float, float]:
-        """The stretch of [0, 1) that a unit's records are spread over."""
+        """Give the stretch of [0, 1) that a unit's records are spread over."""
         if not self._is_laid_out:
             return 0.0, 1.0
         if self._edges is None:
@@ -105,7 +105,7 @@ class Units:
 
     @cached_property
     def version(self) -> str | None:
-        """Changes with any change to the files; None if that cannot be told."""
+        """The corpus's version changes whenever any of its files does. It is None if that cannot be told."""
         versions = [input_.version for input_ in self.inputs]
         return None if None in versions else keyed.digest(versions)
 
@@ -133,7 +133,7 @@ def _divide(inputs: list[Format], reader: Reader) -> bool:
 
 
 def sampled(inputs: list[Format]) -> list[Format]:
-    """Those whose content is part of the fingerprint."""
+    """Choose the inputs whose content is part of the fingerprint."""
     numbers = set(np.linspace(0, len(inputs) - 1, _SAMPLED_FILES).astype(int).tolist())
     return [inputs[number] for number in sorted(numbers)]
 

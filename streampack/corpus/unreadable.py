@@ -1,4 +1,4 @@
-"""What looks like data, and would be misread: it is refused by its true name."""
+"""Refuse files that look like data but would be misread, and say what they really are."""
 
 import re
 from collections.abc import Iterable

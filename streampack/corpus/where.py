@@ -1,4 +1,4 @@
-"""A condition of `where`. A value and an operand of different types are compared as what they spell.
+"""Test the conditions of `where`. A value and an operand of different types are compared as what they spell.
 
 Where one cannot be read as the other's kind, that is an error, and never a reason to keep or drop.
 """
@@ -48,7 +48,7 @@ def _as_number(value: Any) -> int | float:
 
 
 def _as_moment(value: Any) -> datetime:
-    """A time with no zone is in UTC."""
+    """Read a value as a moment in time. A time with no zone is in UTC."""
     if isinstance(value, str):
         value = datetime.fromisoformat(value.strip())
     if not isinstance(value, date):
@@ -68,7 +68,7 @@ def _is_day(operand: Any) -> bool:
 
 
 def _common_kind(value_type: type, operand: Any) -> Kind | None:
-    """None if nothing of that type can be compared with the operand."""
+    """Choose how to compare values of a type with an operand, or give None if they cannot be compared."""
     types = (value_type, type(operand))
     if any(issubclass(own, date) for own in types):
         return _as_day if _is_day(operand) else _as_moment  # noon on a day is on that day
@@ -86,13 +86,13 @@ def _plain(value: Any) -> Any:
 
 
 def _rounded_to_single(number: Any) -> Any:
-    """What a float32 column holds where this number was written."""
+    """Give what a float32 column holds where this number was written."""
     is_fraction = isinstance(number, float) and abs(number) < _LARGEST_SINGLE and not number.is_integer()
     return float(np.float32(number)) if is_fraction else number
 
 
 class Condition:
-    """One `[field, operator, value]`."""
+    """A condition is one `[field, operator, value]` of `where`."""
 
     def __init__(self, field: str, name: str, operand: Any) -> None:
         self._field = field
@@ -103,7 +103,7 @@ class Condition:
         self._matching: dict[type, dict[Kind, set[Any]]] = {}
 
     def holds(self, record: Record, has_nulls: bool) -> bool:
-        """As in SQL, a missing or null field meets no condition, other than being null."""
+        """Test a record. As in SQL, a missing or null field meets no condition, other than being null."""
         value = records.lookup(record, self._field)
         if type(value) not in (str, int, float):
             value = _plain(value)
@@ -154,7 +154,7 @@ class Condition:
         return bool(_ORDERINGS[self._name](value, operand))
 
     def _matches(self, value: Any) -> bool:
-        """Whether it equals any of the operands. A list is `in` them if any of its elements is."""
+        """Tell whether a value equals any of the operands. A list is `in` them if any of its elements is."""
         if isinstance(value, (*_LISTS, dict)):
             return self._collection_matches(value)
         if type(value) not in self._matching:

@@ -1,4 +1,4 @@
-"""Files to records. A new format is one module, and one entry in FORMATS."""
+"""This package turns files into records. A new format is one module, and one entry in FORMATS."""
 
 from streampack.config import Reading
 from streampack.custom import CustomFormat
@@ -25,7 +25,7 @@ def format_of(name: str) -> type[FileFormat] | None:
 
 
 def format_for(name: str, reading: Reading) -> type[FileFormat] | None:
-    """As the settings say, or else as the name does."""
+    """Choose a file's format by the `format` setting, or else by its name."""
     if isinstance(reading.format, CustomFormat):
         endings = tuple(f".{extension.lower()}" for extension in reading.format.extensions)
         return CustomFile if not endings or without_compression(name).lower().endswith(endings) else None

@@ -1,4 +1,4 @@
-"""Parquet and Arrow, through pyarrow, which is kept off its own threads so that nothing outlives a read."""
+"""Read Parquet and Arrow through pyarrow, which is kept off its own threads so that nothing outlives a read."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -68,7 +68,7 @@ def _is_list(schema: Any, name: str) -> bool:
 
 
 def _values(arrow: Any, column: Any) -> list[Any]:
-    """Lists of integers, such as token ids, stay arrays."""
+    """Give a column as Python values, except that lists of integers, such as token ids, stay arrays."""
     is_list = arrow.types.is_list(column.type) or arrow.types.is_large_list(column.type)
     if is_list and arrow.types.is_integer(column.type.value_type) and not column.values.null_count:
         return list(column.to_numpy(zero_copy_only=False))
@@ -83,7 +83,7 @@ def _record(row: Any) -> Record | BadRecord:
 
 
 class Parquet(_Columnar):
-    """A unit is a run of row groups, or the whole file where files are too many to look into."""
+    """A Parquet file's unit is a run of row groups, or the whole file where files are too many to look into."""
 
     extensions = ("parquet", "pq")
     stored_name = "Parquet"
@@ -146,7 +146,7 @@ class Parquet(_Columnar):
 
 
 def _may_repeat(group: Any) -> bool:
-    """Whether much of a row group is in dictionaries, which store a text once however often it comes."""
+    """Tell whether much of a row group is in dictionaries, which store a text once however often it comes."""
     dictionary_bytes = 0
     stored_bytes = 0
     for column in map(group.column, range(group.num_columns)):
@@ -158,7 +158,7 @@ def _may_repeat(group: Any) -> bool:
 
 
 def _bounded(small_batches: Iterable[Any], rows: int) -> Iterator[Any]:
-    """Batches of this many rows, or of fewer where those would hold too much text."""
+    """Join small batches into ones of this many rows, or of fewer where those would hold too much text."""
     arrow = import_extra("pyarrow", "parquet")
     held: list[Any] = []
     num_rows = num_bytes = 0
@@ -176,7 +176,7 @@ def _bounded(small_batches: Iterable[Any], rows: int) -> Iterator[Any]:
 
 
 def _text_bytes(arrow: Any, array: Any) -> int:
-    """Counted from the values, so that it is the same under every version of pyarrow."""
+    """Count an array's text from its values, so that the size is the same under every version of pyarrow."""
     if arrow.types.is_dictionary(array.type):
         return _text_bytes(arrow, array.dictionary_decode())
     if arrow.types.is_struct(array.type):
@@ -189,7 +189,7 @@ def _text_bytes(arrow: Any, array: Any) -> int:
 
 
 def _read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
-    """A small row group is read at once: its open reader would take several times the memory of its rows."""
+    """Read a small row group at once, since its open reader would take several times the memory of its rows."""
     waiting: deque[Any] = deque()
     num_bytes = 0
     for batch in batches:
@@ -204,7 +204,7 @@ def _read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
 
 
 class Arrow(_Columnar):
-    """Arrow's streaming form, which `datasets` saves, and its file form."""
+    """This format reads Arrow's streaming form, which `datasets` saves, and its file form."""
 
     extensions = ("arrow", "feather")
     stored_name = "Arrow"

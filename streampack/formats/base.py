@@ -1,4 +1,4 @@
-"""What a format is: a file in units that can be read alone, each as a series of chunks of records.
+"""A format divides a file into units that can be read alone, and gives each as a series of chunks of records.
 
 Chunks are cut by content, never by how the bytes happened to arrive. Saved cursors count on that.
 """
@@ -43,7 +43,7 @@ class Chunk(NamedTuple):
 
 
 class Vocabulary(NamedTuple):
-    """What a reader of token ids must know."""
+    """A reader of token ids needs these facts about the tokenizer."""
 
     size: int
     bos: int | None
@@ -52,7 +52,7 @@ class Vocabulary(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """What the reader of a unit will use, so that a format can save itself the rest."""
+    """This says what will be used of a unit's records, so that a format can save itself the rest."""
 
     fields: tuple[str, ...] | None  # a format may leave the others out; None asks for all
     filtered: tuple[str, ...]  # the further fields that `where` looks at
@@ -62,7 +62,7 @@ class Wanted(NamedTuple):
 
 
 class Format(ABC):
-    """One input of a source: a file, a shard, or records in memory."""
+    """An instance is one input of a source: a file, a shard, or records in memory."""
 
     name: str
     file: File | None = None
@@ -79,7 +79,7 @@ class Format(ABC):
 
     @property
     def identity(self) -> Hashable:
-        """The same for every path that leads to it."""
+        """An input's identity is the same for every path that leads to it."""
         return self.name, self.version
 
     @property
@@ -88,7 +88,7 @@ class Format(ABC):
 
     @cached_property
     def partition(self) -> Mapping[str, str | None]:
-        """The fields that its folders' names give to all its records."""
+        """The names of an input's folders, such as `lang=en`, give these fields to all its records."""
         return naming.partition_fields(self.name.partition("::")[0])
 
     @abstractmethod
@@ -102,30 +102,30 @@ class Format(ABC):
         return [self.text_bytes / self.num_units] * self.num_units
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
-        """Where a unit's record is, in the terms of someone who has the file open."""
+        """Say where a unit's record is, in the terms of someone who has the file open."""
         return f"{self.record_word} {index + 1:,}"
 
     @abstractmethod
     def fingerprint(self, reader: Reader | None) -> object:
-        """The same for a moved or copied input. `reader` is given if its content may be sampled."""
+        """Give a value that stays the same if the input is moved or copied. With a `reader`, sample its content."""
 
     @property
     def checksum_bytes(self) -> int | None:
-        """What `checksum` would read; None if it is not to be asked."""
+        """This is how many bytes `checksum` would read, or None if the input offers no checksum."""
         return None
 
     def checksum(self, reader: Reader) -> int:
-        """Of all its content, of which `fingerprint` has seen only samples."""
+        """Compute a checksum of the input's whole content, of which `fingerprint` has seen only samples."""
         raise NotImplementedError
 
     @property
     def version(self) -> object | None:
-        """Changes with any change of its content; None if that cannot be told."""
+        """An input's version changes whenever its content does. It is None if that cannot be told."""
         return None
 
 
 class FileFormat(Format):
-    """A file as some other tool wrote it."""
+    """A subclass reads one kind of file that other tools write."""
 
     gains_from_sharding = True
     file: File
@@ -143,7 +143,7 @@ class FileFormat(Format):
 
     @property
     def is_seekable(self) -> bool:
-        """Whether a byte can be reached without decompressing those before it."""
+        """This is true if a byte can be reached without decompressing those before it."""
         return not (self.compression or self.file.store.is_archive)
 
     @property
@@ -182,7 +182,7 @@ class FileFormat(Format):
 
 
 class SequentialFormat(FileFormat):
-    """A format that is read from its start, through a decompressor if its name asks for one."""
+    """A sequential format is read from its start, through a decompressor if the file's name asks for one."""
 
     def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         return self._read(ByteStream(reader, self.file, 0, self.file.size), wanted, reader)

@@ -1,4 +1,4 @@
-"""Decompressors that give all of a file, or fail.
+"""These decompressors give all of a file, or fail.
 
 The standard readers of xz and bzip2 take a damaged later stream for rubbish after the end, and
 zstandard's own takes a cut frame for a whole one. None of those is used here.
@@ -27,7 +27,7 @@ class Compression(NamedTuple):
 
 
 class _Streams(io.RawIOBase):
-    """Compressed streams end to end, with nothing but zeros between or after them."""
+    """This reads compressed streams that lie end to end, with nothing but zeros between or after them."""
 
     def __init__(self, file: IO[bytes], new_decompressor: Callable[[], Any]) -> None:
         self._file = file
@@ -45,7 +45,7 @@ class _Streams(io.RawIOBase):
         return 0
 
     def _next_input(self) -> bytes | None:
-        """None at the end of the file."""
+        """Give the decompressor's next input, or None at the end of the file."""
         if self._decompressor.eof:
             return self._start_next_stream()
         if not self._decompressor.needs_input:
@@ -73,7 +73,10 @@ def _open_bz2(file: Any) -> IO[bytes]:
 
 
 def _open_gzip(file: Any) -> Any:
-    """In short reads. It asks for 512 KB, which every open file would hold, and a sample would count as used."""
+    """Open a gzip file with short reads.
+
+    The library asks for 512 KB, which every open file would hold, and a sample would count as used.
+    """
     return igzip.open(SimpleNamespace(read=file.read, readinto=lambda target: file.readinto(target[:_READ_BYTES])))
 
 
@@ -98,7 +101,7 @@ def found_compression(head: bytes) -> Compression | None:
 
 
 def without_compression(name: str) -> str:
-    """`a.jsonl.gz` is `a.jsonl`, and `a.tgz` is `a.tar`."""
+    """Take the compression off a name: `a.jsonl.gz` becomes `a.jsonl`, and `a.tgz` becomes `a.tar`."""
     stem, _, extension = name.rpartition(".")
     if extension.lower() == "tgz":
         return f"{stem}.tar"

@@ -1,4 +1,4 @@
-"""A format that the user wrote."""
+"""Read files through a format that the user wrote."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ _SMALL_VALUE_BYTES = 8
 
 
 class CustomFile(SequentialFormat):
-    """Gives a CustomFormat each file, and cuts its records into chunks."""
+    """This hands one file to the user's CustomFormat, and cuts its records into chunks."""
 
     def __init__(self, file: File, reading: Reading) -> None:
         super().__init__(file, reading)
@@ -23,7 +23,7 @@ class CustomFile(SequentialFormat):
 
     @property
     def version(self) -> None:
-        """Nothing shows that its code is what it was."""
+        """A custom file has no version, because nothing shows that the user's code is what it was."""
 
     def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         file = io.BufferedReader(stream) if isinstance(stream, ByteStream) else stream

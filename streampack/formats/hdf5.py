@@ -1,4 +1,4 @@
-"""HDF5 files of token ids: one example in each row of `input_ids`, with its masks beside it."""
+"""Read HDF5 files of token ids, which have one example in each row of `input_ids`, and its masks beside it."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ _FIELDS = {
 
 
 class Hdf5(FileFormat):
-    """A record is a row of each array."""
+    """An HDF5 file's record is a row of each array."""
 
     extensions = ("hdf5", "h5")
     stored_name = "Hdf5"

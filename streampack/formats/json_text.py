@@ -1,4 +1,4 @@
-"""JSON that is not one record a line, read a value at a time."""
+"""Read JSON that is not one record a line, a value at a time."""
 
 import json
 import re
@@ -12,7 +12,10 @@ _LONGEST_LITERAL = 16  # an error this near the end may only be a number or a wo
 
 
 class JsonText:
-    """The unread rest of a text, which grows until it holds a whole JSON value. Raises ValueError."""
+    """This holds the unread rest of a text, and reads on until it has a whole JSON value.
+
+    Bad JSON raises ValueError.
+    """
 
     def __init__(self, pieces: Iterator[str], name: str) -> None:
         self._pieces = pieces
@@ -34,7 +37,7 @@ class JsonText:
         return added > 0
 
     def peek(self) -> str:
-        """The next character that is not white space; nothing at the end."""
+        """Look at the next character that is not white space. At the end, give an empty string."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._grow():
@@ -51,7 +54,7 @@ class JsonText:
             raise ValueError(f"expected {character!r}")
 
     def value(self) -> tuple[object, int]:
-        """The next value, and its length."""
+        """Read the next value, and give it with its length."""
         self.peek()
         while True:
             try:
@@ -68,7 +71,7 @@ class JsonText:
                 return value, size
 
     def elements(self) -> Iterator[tuple[object, int]]:
-        """Of the array that comes next."""
+        """Give each element of the array that comes next, with its length."""
         self.expect("[")
         is_first = True
         while not self.take("]"):
@@ -78,7 +81,7 @@ class JsonText:
             yield self.value()
 
     def keys(self) -> Iterator[str]:
-        """Of the object that comes next. The caller reads each key's value."""
+        """Give each key of the object that comes next. The caller reads each key's value."""
         self.expect("{")
         is_first = True
         while not self.take("}"):

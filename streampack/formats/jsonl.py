@@ -1,4 +1,4 @@
-"""JSON: a record on each line, an array of records, or an object that has them under one key."""
+"""Read JSON that has a record on each line, an array of records, or an object with them under one key."""
 
 import codecs
 import re
@@ -47,7 +47,7 @@ class _Lines(LineFormat):
         return Chunk(list(map(parse_record, lines)))
 
     def head(self, reader: Reader) -> bytes:
-        """Enough of the start to tell how the records are laid out."""
+        """Read enough of the file's start to tell how its records are laid out."""
         head = reader.read(self.file, 0, min(self.file.size, _HEAD_BYTES))
         if len(head) == self.file.size or _has_value_on_first_line(head):
             return head
@@ -55,7 +55,7 @@ class _Lines(LineFormat):
 
 
 class JsonLines(_Lines):
-    """A record is a line."""
+    """A JSON Lines file has a record on each line."""
 
     extensions = ("jsonl", "ndjson", "jsonlines")
     stored_name = "JsonLines"
@@ -100,7 +100,7 @@ class Json(_Lines):
         return chunked(self._records(chain([first], iter(lambda: stream.read(CHUNK_BYTES), b"")), key))
 
     def _records_key(self, head: bytes) -> str | None:
-        """The key with the records, if the file is one object that is not itself a record."""
+        """Find the key with the records, if the file is one object that is not itself a record."""
         text = JsonText(iter([head.decode(errors="replace")]), self.name)
         found = None
         try:
@@ -174,7 +174,7 @@ def _spans_lines(head: bytes) -> bool:
 
 
 def _has_value_on_first_line(head: bytes) -> bool:
-    """And more after it."""
+    """Tell whether the first line is a whole JSON value, and more text follows it."""
     found = _SECOND_LINE.search(head)
     if not found:
         return False

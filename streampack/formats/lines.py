@@ -1,4 +1,4 @@
-"""What the formats with one record a line share: decoding, and units that are byte ranges."""
+"""The formats with one record a line share this decoding, and units that are byte ranges."""
 
 import codecs
 import io
@@ -18,18 +18,18 @@ _USUAL_LINE_BYTES = 8 << 10
 
 
 class TextFormat(SequentialFormat):
-    """A format whose whole file is text in the source's `encoding`."""
+    """A text format's whole file is text in the source's `encoding`."""
 
     @property
     def is_utf8(self) -> bool:
         return codecs.lookup(self.reading.encoding).name in ("utf-8", "utf-8-sig")
 
     def as_utf8(self, stream: IO[bytes]) -> IO[bytes]:
-        """Bytes that claim to be UTF-8 are passed on unchecked, so that an error can name its record."""
+        """Give a stream as UTF-8. One that claims to be so passes unchecked, so that an error can name its record."""
         return stream if self.is_utf8 else io.BufferedReader(_Recoded(stream, self))
 
     def pieces(self, stream: IO[bytes]) -> Iterator[bytes]:
-        """The file as UTF-8, in pieces that end at line ends."""
+        """Give the file as UTF-8, in pieces that end at line ends."""
         stream = self.as_utf8(stream)
         return self.whole_pieces(stream, self.checked_start(stream.read(CHUNK_BYTES)))
 
@@ -47,7 +47,7 @@ class TextFormat(SequentialFormat):
         return piece + rest
 
     def checked_start(self, piece: bytes) -> bytes:
-        """The file's first piece without its byte order mark, if it starts as this format should."""
+        """Give the file's first piece without its byte order mark, if it starts as this format should."""
         if piece.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise DataError(f'{self.name} is UTF-16, not UTF-8: set `encoding` to "utf-16"')
         if found := found_compression(piece):
@@ -56,7 +56,7 @@ class TextFormat(SequentialFormat):
 
 
 class _Recoded(io.RawIOBase):
-    """Another encoding as UTF-8."""
+    """This stream turns another encoding into UTF-8."""
 
     def __init__(self, stream: IO[bytes], file: TextFormat) -> None:
         self._stream, self._file, self._rest = stream, file, memoryview(b"")
@@ -79,7 +79,7 @@ class _Recoded(io.RawIOBase):
 
 
 class LineFormat(TextFormat):
-    """Uncompressed, it divides into byte ranges. A line belongs to the range in which it starts."""
+    """An uncompressed file of lines divides into byte ranges. A line belongs to the range in which it starts."""
 
     @abstractmethod
     def parse_lines(self, lines: list[bytes], wanted: Wanted) -> Chunk: ...

@@ -1,4 +1,4 @@
-"""Records that are in no file: a sequence that the user holds, and seeded random documents."""
+"""These records are in no file: they are a sequence that the user holds, or seeded random documents."""
 
 import zlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -23,7 +23,7 @@ _SAMPLED = 1024
 
 
 class _Indexed(Format):
-    """Records that can be had by their index, in units of even size."""
+    """A subclass has records that can be had by their index, in units of even size."""
 
     has_even_units = True
 
@@ -39,7 +39,7 @@ class _Indexed(Format):
 
 
 class InMemory(_Indexed):
-    """Texts, lists of ids or dicts, in a sequence or a `datasets.Dataset`."""
+    """This input holds texts, lists of ids or dicts, in a sequence or a `datasets.Dataset`."""
 
     name = "the records"
 
@@ -91,7 +91,7 @@ class InMemory(_Indexed):
 
 
 def _by_position(items: Any) -> Any:
-    """pandas and pyarrow index by label or by column."""
+    """Make a collection indexable by position, since pandas and pyarrow index by label or by column."""
     if hasattr(items, "iloc"):
         return items.to_dict("records") if items.ndim == 2 else items.tolist()
     return items.to_pylist() if hasattr(items, "to_pylist") else items
@@ -113,7 +113,7 @@ class SyntheticOptions(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Synthetic(_Indexed):
-    """Random documents of these ids."""
+    """This input makes random documents out of the given ids."""
 
     name = SYNTHETIC
 

@@ -1,4 +1,4 @@
-"""streampack's own shards. A unit is a block, which one ranged read fetches."""
+"""Read streampack's own shards. A unit is a block, which one ranged read fetches."""
 
 from collections.abc import Callable, Hashable, Iterator
 
@@ -13,13 +13,12 @@ from streampack.storage import File, Reader, Store
 
 
 class Shard(Format):
-    """One shard of a corpus that has a manifest."""
+    """This input is one shard of a corpus that has a manifest."""
 
     file: File
     has_even_units = True
 
     def __init__(self, store: Store, folder: str, entry: ShardEntry, text_field: str, real_folder: str) -> None:
-        """`real_folder` is the same for every path that leads to the folder."""
         self.file = File(store, store.join(folder, entry.name), entry.num_bytes, None)
         self.entry, self.text_field = entry, text_field
         self._folder = real_folder

@@ -1,4 +1,4 @@
-"""CSV and TSV. The header is the first row that names the text field, under the separator that makes it so."""
+"""Read CSV and TSV. The header is the first row that names the text field, under the separator that makes it so."""
 
 import csv
 import io
@@ -89,7 +89,7 @@ class Table(TextFormat):
 
 
 def _lines_of(pieces: Iterable[bytes]) -> Iterator[str]:
-    """Bytes that are not UTF-8 are carried along as surrogates, so that the error can name their row."""
+    """Decode pieces into lines. Bytes that are not UTF-8 become surrogates, so that the error can name their row."""
     texts = (piece.decode(errors="surrogateescape") for piece in pieces)
     return chain.from_iterable(io.StringIO(text, newline="") for text in texts)
 

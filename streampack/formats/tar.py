@@ -1,4 +1,4 @@
-"""Other people's WebDataset tars. A sample's `json` member gives its fields, and `txt` its text.
+"""Read other people's WebDataset tars. A sample's `json` member gives its fields, and `txt` its text.
 
 webdataset ends a key at the first dot, which would make one sample of `example.com.txt` and
 `example.org.txt`. Here it ends at the last dot, and a member like `a.meta.json` then joins its `a`.
@@ -37,7 +37,7 @@ class _Sample:
 
 
 class _PassedOver:
-    """The members of one tar that are in no sample."""
+    """This keeps track of the members of one tar that are in no sample."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -50,7 +50,7 @@ class _PassedOver:
 
 
 class Tar(SequentialFormat):
-    """A record is a sample: the members that share a key."""
+    """A tar's record is a sample, which is made of the members that share a key."""
 
     extensions = ("tar", "tgz")
     stored_name = "Tar"
@@ -97,7 +97,10 @@ class Tar(SequentialFormat):
                 yield {"fname": name, "data": data, "__url__": ""}
 
     def _linked_files(self, reader: Reader) -> dict[str, bytes]:
-        """A link's data has gone by when the link comes. Two more passes find all that is linked to."""
+        """Fetch the data that the tar's links point to.
+
+        That takes two more passes, since data comes before its link.
+        """
 
         def read_again() -> IO[bytes]:
             return self.decompressed(ByteStream(reader, self.file, 0, self.file.size))
@@ -124,7 +127,7 @@ class Tar(SequentialFormat):
         return key, name[len(key) + 1 :]
 
     def _families(self, groups: Iterable[dict[str, Any]]) -> Iterator[list[_Sample]]:
-        """Neighbours that may be one sample, such as `a.json`, `a.meta.json` and `a.txt`."""
+        """Gather neighbours that may be one sample, such as `a.json`, `a.meta.json` and `a.txt`."""
         family: dict[str, _Sample] = {}
         for group in groups:
             key = group["__key__"]
@@ -174,7 +177,7 @@ class Tar(SequentialFormat):
         return record
 
     def _unless_note(self, sample: _Sample, passed_over: _PassedOver) -> Record | BadRecord | None:
-        """None keeps a note's place, so that the positions of the samples after it stay put."""
+        """Give a sample's record, or None if it is only a note, so that later samples keep their positions."""
         if len(sample.files) > 1:
             return sample.record
         (extension,) = sample.files
@@ -191,7 +194,7 @@ class Tar(SequentialFormat):
 
 
 def _is_hidden(name: str) -> bool:
-    """webdataset keeps names that start with two underscores for itself."""
+    """Tell whether a member is hidden. webdataset keeps names that start with two underscores for itself."""
     base = name.rpartition("/")[2]
     return base.startswith((".", "__")) or name.startswith("__")
 
@@ -227,7 +230,7 @@ def _belongs_to(extra: _Sample, main: _Sample) -> bool:
 
 
 def _add_to(main: _Sample, extra: _Sample) -> None:
-    """`a.meta.json` becomes the field `meta`, and `a.small.jpg` the field `small.jpg`."""
+    """Add members to a sample: `a.meta.json` becomes the field `meta`, and `a.small.jpg` the field `small.jpg`."""
     assert isinstance(main.record, dict) and isinstance(extra.record, dict)
     prefix = extra.key.removeprefix(f"{main.key}.")
     fields = extra.record.get("json")

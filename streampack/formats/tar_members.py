@@ -1,4 +1,4 @@
-"""A tar's members, in order.
+"""Read a tar's members, in order.
 
 tarfile ends quietly at a cut or damaged header and keeps every header that it has read, so this reads
 the headers itself, and requires the end-of-archive mark.
@@ -53,7 +53,10 @@ def members(stream: IO[bytes], tar_name: str) -> Iterator[Member]:
 
 
 def _headers(stream: IO[bytes]) -> Iterator[bytes]:
-    """Reading to the very end checks the compressor's checksum, and finds archives joined by `cat`."""
+    """Give a tar's headers.
+
+    Reading to the very end checks the compressor's checksum, and finds tars joined by `cat`.
+    """
     blanks = 0
     while header := _read_exactly(stream, _BLOCK_BYTES) if blanks < 2 else stream.read(_BLOCK_BYTES):
         if header == _BLANK:

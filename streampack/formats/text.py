@@ -1,4 +1,4 @@
-"""Plain text, in which a document is the file, a paragraph or a line. Line ends become \\n."""
+"""Read plain text, in which a document is the file, a paragraph or a line. Line ends become \\n."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -14,7 +14,7 @@ _BLANK_LINES = re.compile(rb"\n(?:[ \t]*\n)+")
 
 
 class PlainText(LineFormat):
-    """Its records have only a `text`."""
+    """A plain text file gives records that have only a `text`."""
 
     extensions = ("txt", "text", "md", "raw", "tokens")
     stored_name = "PlainText"

@@ -1,4 +1,4 @@
-"""Where a token file's documents start, by Megatron's or datatrove's index. Neither is ever read whole."""
+"""Find where a token file's documents start, by Megatron's or datatrove's index. Neither is ever read whole."""
 
 import struct
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 class _Column:
-    """An array inside a file."""
+    """A column is an array inside a file, which is read a page at a time."""
 
     def __init__(self, file: File, offset: int, count: int, dtype: str, reader: Reader) -> None:
         self._file = file
@@ -43,7 +43,7 @@ class _Column:
         return np.concatenate([self._page(first // _PAGE)[max(0, start - first) : stop - first] for first in firsts])
 
     def search(self, value: int, largest: int) -> int:
-        """The first index with at least `value`, in a sorted column. Interpolating takes two or three reads."""
+        """Find the first index with at least `value`, in a sorted column. Interpolating takes two or three reads."""
         low, high = 0, self.count
         low_value, high_value = 0, largest
         num_tries = 0
@@ -70,7 +70,7 @@ def _ever_falls(values: np.ndarray) -> bool:
 
 
 class TokenIndex(ABC):
-    """Of the token file `data`."""
+    """An index says where the documents of one token file start."""
 
     dtype: np.dtype
 
@@ -82,7 +82,7 @@ class TokenIndex(ABC):
     def _edges(self, start: int, stop: int) -> np.ndarray: ...
 
     def edges(self, start: int, stop: int) -> np.ndarray:
-        """In tokens: the start of each document that starts in this range, and the end of the last."""
+        """Give the token at which each document in this range starts, and then the end of the last."""
         edges = self._edges(start, stop)
         is_inside = start <= edges[0] and edges[-1] * self.dtype.itemsize <= self._data.size
         if not is_inside or _ever_falls(edges):
@@ -94,7 +94,7 @@ class TokenIndex(ABC):
 
 
 class MegatronIndex(TokenIndex):
-    """It lists sequences by their lengths and byte offsets, and documents by their first sequences."""
+    """Megatron's index lists sequences by their lengths and byte offsets, and documents by their first sequences."""
 
     def __init__(self, file: File, data: File, reader: Reader) -> None:
         super().__init__(file, data)
@@ -141,7 +141,7 @@ class MegatronIndex(TokenIndex):
 
 
 class DatatroveIndex(TokenIndex):
-    """It lists each document's end, in tokens. So the last one and the file's size give a token's width."""
+    """datatrove's index lists each document's end, in tokens. The last one and the file's size give a token's width."""
 
     def __init__(self, file: File, data: File, reader: Reader) -> None:
         super().__init__(file, data)

@@ -1,4 +1,4 @@
-"""What a token file holds, as its header, the files beside it or `dtype` say. Nothing is guessed."""
+"""Find what a token file holds, as its header, the files beside it or `dtype` say. Nothing is guessed."""
 
 import io
 import struct
@@ -31,7 +31,7 @@ class Layout:
 
 
 def beside(file: File, ending: str, instead_of: str = "") -> File | None:
-    """The file whose name has this ending, if there is one. A signed URL has no neighbours."""
+    """Find the file whose name has this ending, if there is one. A signed URL has no neighbours."""
     if file.store.is_http and "?" in file.path:
         return None
     stem = file.path[: len(file.path) - len(instead_of)]
@@ -115,7 +115,7 @@ def _flat(file: File, head: bytes, given: str | None) -> Layout:
 
 
 def _refuse_wider(file: File, first_ids: np.ndarray) -> None:
-    """Read at half their width, ids stay inside the vocabulary, and every other one is all but 0."""
+    """Refuse ids that are read at half their width. They stay inside the vocabulary, but every other one is near 0."""
     high_halves, low_halves = first_ids[1::2], first_ids[::2]
     if len(high_halves) >= 16 and high_halves.max() < 8 <= np.median(low_halves):
         raise DataError(

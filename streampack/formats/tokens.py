@@ -1,4 +1,4 @@
-"""Files of token ids, end to end. A unit is a range, and has the documents that start in it."""
+"""Read files of token ids, end to end. A unit is a range, and has the documents that start in it."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -28,7 +28,7 @@ class _Documents(NamedTuple):
 
 
 class TokenFile(FileFormat):
-    """Megatron's, datatrove's and NumPy's, and flat ones as nanoGPT, llm.c and OLMo write them."""
+    """This format reads Megatron's, datatrove's and NumPy's files, and flat ones as nanoGPT, llm.c and OLMo write."""
 
     extensions = ("bin", "idx", "ds", "npy")
     stored_name = "TokenFile"
@@ -98,7 +98,7 @@ class TokenFile(FileFormat):
 
 
 class _Tokens:
-    """A token file while one of its units is read."""
+    """This stands for a token file while one of its units is read."""
 
     def __init__(self, file: File, layout: Layout, num_units: int, vocabulary: Vocabulary, reader: Reader) -> None:
         self.layout = layout
@@ -131,7 +131,10 @@ class _Tokens:
         return _Documents(self._between(int(edges[0]), int(edges[-1])), edges)
 
     def _starts_in(self, ids: np.ndarray, first: int) -> np.ndarray:
-        """After each EOS, and at each BOS. `ids` start at token `first`, which only tells of the one after it."""
+        """Find where documents start: after each EOS, and at each BOS.
+
+        `ids` begin at token `first`, which is looked at only to tell about the one after it.
+        """
         eos, bos = self._vocabulary.eos, self._vocabulary.bos
         is_start = ids[:-1] == eos if eos is not None else np.zeros(max(0, len(ids) - 1), bool)
         if bos not in (None, eos):
@@ -159,7 +162,7 @@ class _Tokens:
         return _Documents(ids[edges[0] - first : end - first], edges)
 
     def _end_of_last(self, unit: int, found: int | None) -> int:
-        """Of a unit's last document. `found` is the next start, if that has been seen."""
+        """Find where a unit's last document ends. `found` is the next document's start, if that has been seen."""
         stop = self._start_of(unit + 1)
         if self._vocabulary.adds_eos:
             return self._next_start(stop, self._count) if found is None else int(found)
@@ -168,7 +171,7 @@ class _Tokens:
         return end if end < next_stop else stop
 
     def _next_start(self, token: int, limit: int) -> int:
-        """From `token` on; `limit` if there is none before it."""
+        """Find the first start of a document from `token` on, or give `limit` if there is none before it."""
         at, size = max(0, token - 1), 8 * _OVERHANG_TOKENS
         while at + 1 < limit:
             if (at - token) * self.layout.dtype.itemsize > records.MAX_DOCUMENT_BYTES:
@@ -181,7 +184,7 @@ class _Tokens:
         return limit
 
     def _require_some_eos(self) -> None:
-        """A file that was made with another EOS would be one endless document."""
+        """Refuse a file that was made with another EOS, which would be one endless document."""
 
         def has_some() -> bool:
             limit = min(self._count, _PROBED_TOKENS)
@@ -196,7 +199,7 @@ class _Tokens:
 
 
 def _indexed_by(file: File) -> File:
-    """The `.bin` of a Megatron `.idx`; any other file as it is."""
+    """Give the `.bin` of a Megatron `.idx`, and any other file as it is."""
     if not file.base_name.lower().endswith(".idx"):
         return file
     data = beside(file, ".bin", instead_of=".idx")

@@ -1,4 +1,4 @@
-"""Common Crawl's WET files: each `conversion` record is a page's text."""
+"""Read Common Crawl's WET files, in which each `conversion` record is a page's text."""
 
 from collections.abc import Iterator
 from typing import IO
@@ -18,7 +18,7 @@ _MOST_HEADER_BYTES = 1 << 20
 
 
 class Wet(SequentialFormat):
-    """A record is a page."""
+    """A WET file's record is a page."""
 
     extensions = ("wet",)
     stored_name = "Wet"
@@ -27,7 +27,7 @@ class Wet(SequentialFormat):
         return chunked(self._records(stream))
 
     def _records(self, stream: IO[bytes]) -> Iterator[tuple[Record | BadRecord | None, int]]:
-        """Each with its size in bytes. None keeps the place of one that is not a page."""
+        """Give each record with its size in bytes. None keeps the place of one that is not a page."""
         while line := stream.readline(_MOST_HEADER_BYTES):
             if not line.strip():
                 continue

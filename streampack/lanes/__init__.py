@@ -1,1 +1,1 @@
-"""One source's rows: its units are dealt to lanes, which shuffle, tokenize and pack them."""
+"""This package makes one source's rows: its units are dealt to lanes, which shuffle, tokenize and pack them."""

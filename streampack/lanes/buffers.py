@@ -21,7 +21,7 @@ _LEAST_CHUNK_BYTES = 4 << 10  # what a chunk counts for at least, so that a stri
 
 
 class Filling:
-    """A group's units while they fill buffers, `width` at a time, a chunk from each in rotation."""
+    """A filling reads a group's units into buffers, `width` units at a time, taking a chunk from each in rotation."""
 
     def __init__(
         self, source: Source, epoch: int, units: list[int], width: int, stripe: Stripe, reader: Reader
@@ -35,7 +35,7 @@ class Filling:
         self._seen = Counter[str]()
 
     def begin(self, given: tuple[int, ...], filters: Filters) -> None:
-        """Start the remote reads. Each unit has `given` that many chunks to earlier buffers."""
+        """Start the remote reads. `given` says how many chunks each unit has given to earlier buffers."""
         self._filters = filters
         self._passed = given or (0,) * len(self._units)
         self._given = [0] * len(self._units)
@@ -66,7 +66,10 @@ class Filling:
         return tuple(given) if any(given) else ()
 
     def fill(self, buffer_bytes: int, filters: Filters) -> DocumentChunk | None:
-        """The next buffer. There is always a first, even if it is empty."""
+        """Fill the group's next buffer, or give None at its end.
+
+        There is always a first buffer, even if it is empty.
+        """
         source = self._source
         if not self._is_in_place:
             for place, _ in islice(self._chunks, sum(self._passed)):  # which are neither parsed nor transformed
@@ -101,7 +104,7 @@ def shuffle(buffer: DocumentChunk, key: int) -> DocumentChunk:
 
 
 def cut_into_slices(buffer: DocumentChunk, slice_bytes: int, first: int = 0) -> deque[tuple[int, DocumentChunk]]:
-    """Of even size, with their numbers, from `first` on. Slice 0 carries the buffer's counts."""
+    """Cut a buffer into numbered slices of even size, and give those from `first` on. Slice 0 carries the counts."""
     total = int(buffer.sizes.sum())
     num_slices = max(1, round(total / slice_bytes))
     targets = np.arange(1, num_slices) * total // num_slices
@@ -116,7 +119,7 @@ def cut_into_slices(buffer: DocumentChunk, slice_bytes: int, first: int = 0) -> 
 
 
 def _side_by_side[T](units: Iterable[Iterator[T]], width: int) -> Iterator[T]:
-    """A chunk from each of `width` units in rotation. As one ends, the next takes its place."""
+    """Take a chunk from each of `width` units in rotation. As one ends, the next takes its place."""
     waiting = iter(units)
     reading = deque(islice(waiting, width))
     while reading:

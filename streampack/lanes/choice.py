@@ -36,7 +36,7 @@ def rows_bytes(recipe: Recipe, num_rows: int) -> int:
 def choose_grid(
     config: Config, source: Source, batch_sizes: list[int], weight: float, num_sources: int, reader: Reader
 ) -> Grid:
-    """`weight` is the source's share of a mix, and so of the buffers' memory."""
+    """Choose a source's grid. `weight` is the source's share of a mix, and so of the buffers' memory."""
     packing, units = source.recipe.packing, source.units
     size = gcd(*batch_sizes) if packing.needs_fixed_batch else batch_sizes[0]
     allowance = min(1, weight * _FEW_SOURCES) if num_sources > _FEW_SOURCES else 1  # of what a lone source holds
@@ -99,7 +99,7 @@ def _divisors(number: int) -> list[int]:
 def _chosen(
     units: Units, size: int, num_sources: int, least_bytes: int, most_lanes: float, evenness: Evenness
 ) -> tuple[int, int, int]:
-    """Columns, depth and stripes."""
+    """Choose the grid's numbers of columns, of lanes in a column, and of stripes."""
     divisors = _divisors(size)
     world_sizes = [divisor for divisor in divisors if divisor <= size // _ROWS_PER_RANK]
     needed = next(one for one in divisors if all(sharing(one, ranks) <= _MOST_SHARING for ranks in world_sizes))
@@ -121,7 +121,10 @@ def _chosen(
 
 
 def _is_worth(depth: int, columns: int, units: Units, num_sources: int) -> bool:
-    """Depth only lets one rank use more cores. A mix has lanes enough, and a small corpus would get short buffers."""
+    """Tell whether to give each column this many lanes, which only lets one rank use more cores.
+
+    A mix has lanes enough, and a small corpus would get short buffers.
+    """
     if depth == 1:
         return True
     is_large = not units.is_even or len(units) >= _UNITS_FOR_DEPTH * columns * depth

@@ -33,7 +33,7 @@ class Uncounted(ConfigError):
 
 
 class LaneCount(msgspec.Struct):
-    """What reading a whole lane found."""
+    """A lane's count has its number of ticks, where its slices start, and what became of its records."""
 
     num_ticks: int
     starts: list[SliceStart]
@@ -61,7 +61,7 @@ def count_lane(lanes: Lanes, lane: int, reader: Reader, progress: tqdm | None = 
 
 
 class Bar(tqdm):
-    """Shown on a terminal, for work that turns out to be long."""
+    """A progress bar appears on a terminal, once the work turns out to be long."""
 
     monitor_interval = 0  # tqdm's watchdog thread would outlive the bar
 

@@ -1,4 +1,4 @@
-"""Where a lane stands. Nothing that it holds is saved: it is rebuilt from these few numbers."""
+"""A cursor says where a lane stands. Nothing that a lane holds is saved: it is rebuilt from these few numbers."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from streampack.config.schema import Natural
 
 
 class SliceStart(NamedTuple):
-    """Names a slice, and the lane's tick at which it starts."""
+    """These numbers name a slice, and the lane's tick at which it starts."""
 
     epoch: int = 0
     group: int = 0
@@ -26,7 +26,7 @@ class Change(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """A lane's next tick, as a slice and how far past its start that tick is."""
+    """A cursor names a lane's next tick, by a slice and how far past its start that tick is."""
 
     lane: Natural
     start: SliceStart

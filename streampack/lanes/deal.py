@@ -19,7 +19,7 @@ _MOST_WIDENING = 4  # a lane that keeps a stripe reads more units at once, but h
 
 
 def balance(sizes: np.ndarray, num_lanes: int) -> list[list[int]]:
-    """Largest first, each to the lightest lane."""
+    """Deal units to lanes by size: the largest goes first, and each goes to the lightest lane."""
     loads = [(0.0, lane) for lane in range(num_lanes)]
     hands: list[list[int]] = [[] for _ in loads]
     order = np.argsort(-sizes, kind="stable")
@@ -31,7 +31,7 @@ def balance(sizes: np.ndarray, num_lanes: int) -> list[list[int]]:
 
 
 def _stagger(lane: int) -> int:
-    """By how many sixteenths of a group this lane's groups start early: 4, 9, 5, 10, 6, 11, 7, 12, 8, 4, ...
+    """Say by how many sixteenths of a group a lane's groups start early: 4, 9, 5, 10, 6, 11, 7, 12, 8, 4, ...
 
     Lanes then refill at different steps, which evens out the reads and halves the text that they hold together.
     """
@@ -73,7 +73,7 @@ class Deal:
         return range(self._num_units * hand // self._num_hands, self._num_units * (hand + 1) // self._num_hands)
 
     def _even_groups(self, lane: int, epoch: int, first_group: int) -> Iterator[list[int]]:
-        """The hand is every so many places of a permutation, which is never listed."""
+        """Give a lane's groups where units are of even size. Its hand is every k-th place of a permutation."""
         if self._key is None:
             places = self._in_file_order(lane)
         else:

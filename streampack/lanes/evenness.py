@@ -1,4 +1,4 @@
-"""Into how many hands a source's units can be dealt, so that the hands hold the same number of tokens.
+"""Find into how many hands a source's units can be dealt, so that the hands hold the same number of tokens.
 
 Lanes drain at equal rates, so a light one would start its next epoch while a heavy one has text unread.
 Units are dealt by their bytes, and a language, a filter or a transform changes what a byte is worth.
@@ -32,7 +32,7 @@ _CAREFUL_SHARE = 0.97  # where the worth of its bytes varies too
 
 
 def lightest_share(units: Units, num_hands: int) -> float:
-    """The bytes of the lightest hand, over the mean."""
+    """Give the bytes of the lightest hand, over the mean."""
     if units.sizes is None:
         each = len(units) / num_hands
         return int(each) / each
@@ -47,7 +47,7 @@ class Evenness:
 
     @cached_property
     def goes_by_bytes(self) -> bool:
-        """Whether bytes can stand for tokens: in shuffled shards and token files, unless records are filtered."""
+        """Tell whether bytes can stand for tokens, as in shuffled shards and token files that are not filtered."""
         source = self._source
         is_filtered = source.config.where or source.config.transform
         is_raw = any(one.gains_from_sharding or one.file is None for one in source.units.inputs)
@@ -65,7 +65,7 @@ class Evenness:
 
     @cached_property
     def _spread(self) -> float:
-        """The relative deviation of the units' tokens for each byte."""
+        """Estimate how much the units differ in their tokens per byte, as a relative deviation."""
         source, units = self._source, self._source.units
         is_cheap = units.text_bytes >= _LARGE_BYTES or (len(units) >= _MANY_UNITS and not source.config.transform)
         if not is_cheap or units.inputs[0].is_indexed:
@@ -78,7 +78,7 @@ class Evenness:
         return max(_LEAST_SPREAD, float(densities.std() / densities.mean()))
 
     def _density(self, unit: int) -> float | None:
-        """Of its first chunk. A fault is left for the reading itself to report."""
+        """Measure the tokens per byte of a unit's first chunk. A fault is left for the reading itself to report."""
         source = self._source
         with suppress(DataError, Missing, UnicodeError, OverflowError):
             for raw in source.documents.chunks(unit, self._reader):

@@ -26,7 +26,7 @@ class _Group(NamedTuple):
 
 
 class Shuffled(NamedTuple):
-    """A slice's documents."""
+    """These are a slice's documents, shuffled but not yet tokenized."""
 
     start: SliceStart
     documents: DocumentChunk
@@ -87,7 +87,10 @@ class Feed:
                     break
 
     def _fill(self, filling: Filling, stage: int, course: Course, reader: Reader) -> tuple[DocumentChunk | None, bool]:
-        """The next buffer, and whether it is lost: begun before a file was excluded that cannot be read now."""
+        """Fill the next buffer, and tell whether it is lost.
+
+        A buffer is lost if it was begun with a file that has been excluded since, and cannot be read now.
+        """
         given, latest = filling.given, self.stage_at(course.last).filters
 
         def fill(filters: Filters) -> DocumentChunk | None:

@@ -1,4 +1,4 @@
-"""How many lanes a source has, and how much each holds. It is kept in the state, so no topology can change it."""
+"""A grid says how many lanes a source has, and how much each holds. A state keeps it, so no topology can change it."""
 
 from math import gcd
 
@@ -24,5 +24,5 @@ class Grid(msgspec.Struct, frozen=True, array_like=True):
 
 
 def sharing(columns: int, world_size: int) -> float:
-    """How many ranks run a lane, on average: the factor by which work is repeated."""
+    """Give the mean number of ranks that run a lane, which is the factor by which work is repeated."""
     return float(columns + world_size - gcd(columns, world_size)) / columns

@@ -33,7 +33,7 @@ _MOST_FRUITLESS_RECORDS = 10_000_000
 
 
 class Slice(NamedTuple):
-    """Documents that were tokenized and packed together."""
+    """A slice holds documents that were tokenized and packed together."""
 
     start: SliceStart
     packed: Packed
@@ -42,13 +42,13 @@ class Slice(NamedTuple):
 
     @property
     def stop(self) -> int:
-        """The lane's tick after it."""
+        """This is the lane's first tick after the slice."""
         return self.start.tick + len(self.packed)
 
 
 @dataclass
 class Lanes:
-    """All the lanes of one source."""
+    """The lanes of one source share this object, which tokenizes and packs what their feed gives."""
 
     source: Source
     grid: Grid
@@ -60,12 +60,12 @@ class Lanes:
 
     @classmethod
     def like(cls, lanes: Lanes) -> Self:
-        """The same lanes, as a subclass that watches them."""
+        """Make the same lanes again, as a subclass that watches them."""
         return cls(**{own.name: getattr(lanes, own.name) for own in fields(Lanes)})
 
     @property
     def recipe(self) -> Recipe:
-        """Of the first stage."""
+        """This is the recipe that the run starts with; a phase may bring another."""
         return self.stage_at(0).recipe
 
     @cached_property
@@ -75,13 +75,13 @@ class Lanes:
     def slices(
         self, lane: int, start: SliceStart, reader: Reader, changes: Sequence[Change] = (), tick: int = 0
     ) -> Iterator[Slice]:
-        """The lane stands at `tick`. The first group's remote reads start at once, and later ones a group ahead."""
+        """Give the packed slices of a lane that stands at `tick`, from `start` on. Remote reads begin at once."""
         course = Course(self.stage_at, start, changes)
         slices = self._packed(self.feed.slices(lane, start, course, reader), start.tick, tick, course, reader)
         return slices if self.epochs else self._never_idle(slices, course, reader)
 
     def _least_slice_bytes(self, recipe: Recipe) -> int:
-        """The grid's slices suit the source's first recipe. For a later one with longer rows, several are joined."""
+        """Say how much text a recipe must pack at once. If a phase brings longer rows, several slices are joined."""
         if recipe.packing.suits_any_seq_len or recipe.fingerprint == self.source.recipe.fingerprint:
             return 0
         return min(recipe.packing.slice_bytes(recipe.spec), rows_bytes(recipe, LEAST_SLICE_ROWS))
@@ -169,7 +169,7 @@ class Lanes:
 
 
 def _at_least(shuffled: Iterator[Shuffled], held: list[Shuffled], num_bytes: int) -> list[Shuffled]:
-    """One, or as many of one epoch as hold that much. `held` keeps the first of the next epoch."""
+    """Take slices until they hold `num_bytes` of text, or the epoch ends. `held` keeps the next epoch's first."""
     parts = [held.pop()] if held else list(islice(shuffled, 1))
     while parts and (num_bytes := num_bytes - int(parts[-1].documents.sizes.sum())) > 0:
         held.extend(islice(shuffled, 1))

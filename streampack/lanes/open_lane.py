@@ -10,7 +10,7 @@ from streampack.lanes.lane import Slice
 
 
 class OpenLane:
-    """A lane that is being read: it holds the slices that the next read may need."""
+    """An open lane holds the slices that its next read may need."""
 
     def __init__(self, slices: Iterator[Slice], first_tick: int) -> None:
         self._slices = slices
@@ -18,7 +18,7 @@ class OpenLane:
         self.stop = first_tick  # of all that it has packed
 
     def read(self, start: int, stop: float) -> tuple[np.ndarray | None, list[Slice]]:
-        """These ticks, or as many as the lane has, and the slices that hold them. `start` never goes back."""
+        """Give these ticks, or as many as the lane has, and the slices that hold them. `start` never goes back."""
         self._drop_before(start)
         while self.stop < stop and (found := next(self._slices, None)) is not None:
             self._held.append(found)
@@ -35,10 +35,10 @@ class OpenLane:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces), list(self._held)
 
     def start_before(self, tick: int) -> SliceStart | None:
-        """Of the latest slice at hand that starts before it."""
+        """Find the start of the latest slice at hand that begins before a tick."""
         return next((found.start for found in reversed(self._held) if found.start.tick < tick), None)
 
     def _drop_before(self, tick: int) -> None:
-        """An empty slice at that very tick stays, for its counts."""
+        """Let go of the slices that end by a tick. An empty slice at that very tick stays, for its counts."""
         while self._held and self._held[0].stop <= tick and self._held[0].start.tick < tick:
             self._held.popleft()

@@ -1,4 +1,4 @@
-"""A source's size, from a sample that has gone through its filters, transform and tokenizer."""
+"""Estimate a source's size, from a sample that has gone through its filters, transform and tokenizer."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -28,7 +28,7 @@ def unsampled_size(source: Source) -> Size:
 
 
 def size_of(source: Source, num_bytes: int, reader: Reader) -> Size:
-    """A fault is left for the reading itself to report."""
+    """Estimate a source's size from a sample. A fault is left for the reading itself to report."""
     recipe = source.recipe
     try:
         chunk, share = sample(source, keyed.key("size"), num_bytes, reader)
@@ -42,7 +42,7 @@ def size_of(source: Source, num_bytes: int, reader: Reader) -> Size:
 
 
 def sample(source: Source, key: int, num_bytes: int, reader: Reader) -> tuple[DocumentChunk, float]:
-    """The documents of some random units, and the share of the source that they stand for."""
+    """Give the documents of some random units, and the share of the source that they stand for."""
     units = source.units
     most_unit_bytes = max(_LEAST_UNIT_BYTES, num_bytes / min(_SAMPLED_UNITS, len(units)))
     chunks: list[DocumentChunk] = []

@@ -17,7 +17,7 @@ _open_units: WeakValueDictionary[Hashable, _SharedUnit] = WeakValueDictionary()
 
 
 def shared_chunks(key: Hashable, open_unit: Open) -> Iterator[RawChunk]:
-    """The same chunks as `open_unit` gives."""
+    """Give a unit's chunks, sharing their reading with other lanes that have just opened the same unit."""
     unit = _open_units.get(key)
     lane = unit.join() if unit else None
     if unit is None or lane is None:
@@ -38,7 +38,7 @@ class _SharedUnit:
         self._lock = threading.Lock()
 
     def join(self) -> object | None:
-        """None if its start is gone."""
+        """Give a new lane a handle by which to follow the unit, or None if the unit's first chunk is gone."""
         with self._lock:
             if self._first or self._has_failed:
                 return None

@@ -21,7 +21,7 @@ StageAt = Callable[[int], Stage]  # by the step
 
 
 class Course:
-    """The stages of one lane, from some slice on."""
+    """A course lists the stages of one lane, from some slice on."""
 
     def __init__(self, stage_at: StageAt, start: SliceStart, changes: Sequence[Change]) -> None:
         self._stage_at = stage_at
@@ -37,7 +37,7 @@ class Course:
         return self._changes[-1].stage
 
     def cut(self, start: int, stop: int) -> int:
-        """Where a slice of the present stage ends, which would have had these ticks."""
+        """Give the tick at which a slice ends, which is before `stop` if a new recipe cuts it short."""
         for change in self._changes:
             if start < change.tick < stop:
                 recipes = (self._stage_at(number).recipe for number in (self.now, change.stage))

@@ -1,4 +1,4 @@
-"""What an objective is. The defaults here are those of plain text."""
+"""This module says what an objective is. The defaults here are those of plain text."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -68,7 +68,7 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         """Raise ConfigError if the objective cannot build its batches in a stream with this packing."""
 
     def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
-        """Say what its rows must be like, or raise ConfigError."""
+        """Say what the objective's rows must be like, or raise ConfigError."""
         return spec
 
     def fields(self, text_field: str) -> tuple[str, ...] | None:

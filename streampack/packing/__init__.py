@@ -1,4 +1,4 @@
-"""Documents' tokens to rows. Pure: no I/O, and no state but what a lane passes in."""
+"""This package turns documents' tokens into rows. It does no I/O, and has no state but what a lane passes in."""
 
 from streampack.packing.base import Packing, RowSpec
 from streampack.packing.best_fit import BestFit

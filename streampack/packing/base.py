@@ -1,4 +1,4 @@
-"""What a packing is.
+"""This module says what a packing is.
 
 A lane's packed slices, end to end, are one long array, and a *tick* is a position in it. For packings
 that cut a stream a tick is a token, and for the others it is a row. Either way a row is read from a
@@ -22,7 +22,7 @@ Overflow = Literal["split", "truncate", "drop", "error"]
 
 @dataclass(frozen=True)
 class RowSpec:
-    """The shape of a row, and where BOS and EOS go, as the objective needs them."""
+    """This gives the shape of a row, and where BOS and EOS go, as the objective needs them."""
 
     seq_len: int
     bos: int | None
@@ -40,7 +40,7 @@ class RowSpec:
 
     @property
     def room(self) -> int:
-        """The tokens of a row that BOS and EOS leave."""
+        """This is how many of a row's tokens BOS and EOS leave free."""
         return self.seq_len - self.num_bos - self.num_eos
 
     @property
@@ -55,14 +55,14 @@ class RowSpec:
         return np.full(shape, self.pad | PADDING, dtype)
 
     def padding_segment(self, length: int, dtype: np.dtype | type = np.uint32) -> np.ndarray:
-        """The end of a lane's last row, or a whole empty row."""
+        """Make the padding for the end of a lane's last row, or for a whole empty row."""
         segment = self.padding(length, dtype)
         segment[0] |= SEGMENT
         return segment
 
 
 class Packed(Protocol):
-    """A packed slice, as an array whose first axis is ticks."""
+    """A packed slice acts as an array whose first axis is ticks."""
 
     def __len__(self) -> int: ...
 
@@ -71,7 +71,7 @@ class Packed(Protocol):
 
 @dataclass
 class PackContext:
-    """What a lane tells a packing about the slice at hand."""
+    """This is what a lane tells a packing about the slice at hand."""
 
     counts: Counter[str]
     first_tick: int = 0
@@ -102,26 +102,26 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
 
     @property
     def is_contiguous(self) -> bool:
-        """Whether row j of each step continues row j of the step before."""
+        """This is true if row j of each step continues row j of the step before."""
         return False
 
     @property
     def is_asked_to_split(self) -> bool:
-        """Whether its `overflow` says to cut a document that is longer than a row."""
+        """This is true if `overflow` says to cut a document that is longer than a row."""
         return False
 
     @property
     def needs_whole_slice(self) -> bool:
-        """Whether it chooses among a slice's documents, so that a short slice would cost padding."""
+        """This is true if the packing chooses among a slice's documents, so that a short slice would cost padding."""
         return False
 
     @property
     def needs_fixed_batch(self) -> bool:
-        """Whether its rows make sense only at the global batch size that they started with."""
+        """This is true if the packing's rows make sense only at the global batch size that they started with."""
         return self.is_contiguous
 
     def identity(self) -> dict[str, object]:
-        """Its options that change the ticks, under the names that saved states know them by.
+        """Give the packing's options that change the ticks, under the names that saved states know them by.
 
         A new option goes in only where it is not at its default, or it would void every saved state.
         """
@@ -132,7 +132,7 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
         return spec
 
     def slice_bytes(self, spec: RowSpec) -> int:
-        """How much text to tokenize and pack at once."""
+        """Say how much text to tokenize and pack at once."""
         return SLICE_BYTES
 
     def tokenize(self, documents: list[bytes], encode: Callable[[list[bytes]], Tokens]) -> Tokens:
@@ -145,11 +145,11 @@ class Packing(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, froz
         return 1
 
     def lookahead(self, spec: RowSpec) -> int:
-        """The ticks that a row reads beyond those it consumes."""
+        """Count the ticks that a row reads beyond those it consumes."""
         return 0
 
     def usable_ticks(self, num_ticks: int, spec: RowSpec) -> int:
-        """Rows start below this tick, in a lane that has `num_ticks`."""
+        """Give the tick below which rows may start, in a lane that has `num_ticks`."""
         return num_ticks
 
     def rows(self, ticks: np.ndarray, num_rows: int, spec: RowSpec, starts_lane: bool) -> np.ndarray:

@@ -17,7 +17,7 @@ _MOST_SLICE_BYTES = 32 << 20
 
 
 class BestFit(WholeDocuments, tag="best_fit", frozen=True):
-    """Whole documents, chosen to leave the least padding."""
+    """This packing fills rows with whole documents, chosen to leave the least padding."""
 
     max_docs: Positive | None = None
 
@@ -40,7 +40,7 @@ class BestFit(WholeDocuments, tag="best_fit", frozen=True):
 
 
 def _assign(sorted_sizes: np.ndarray, capacity: int, most: int) -> np.ndarray:
-    """Each piece's row. Pieces of one size are taken together, so short documents cost no loop each."""
+    """Choose each piece's row. Pieces of one size are taken together, so short documents cost no loop each."""
     distinct = np.unique(sorted_sizes, return_index=True, return_counts=True)
     sizes, firsts, counts = (column.tolist() for column in distinct)
     takes = []  # each is a first piece, how many from there, and their row

@@ -1,4 +1,4 @@
-"""Rows cut from documents laid end to end. Nothing is dropped, and only a lane's last row is padded.
+"""Cut rows from documents laid end to end. Nothing is dropped, and only a lane's last row is padded.
 
 The price: a document is cut wherever a row ends.
 """

@@ -1,4 +1,4 @@
-"""Rows of whole consecutive sentences or lines, with BOS at the head and EOS after each document's share.
+"""Make rows of whole consecutive sentences or lines, with BOS at the head and EOS after each document's share.
 
 Texts are cut before they are tokenized, since most tokenizers drop the line ends that mark a cut.
 A cut goes before white space, where tokenizers split anyway.
@@ -78,7 +78,7 @@ class Sentences(Packing, tag="sentences", frozen=True):
 
 
 def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
-    """Byte offsets, found with array operations: a regular expression would be slower than the tokenizer."""
+    """Find the byte offsets at which to cut. A regular expression would be slower than the tokenizer."""
     data = np.frombuffer(text, np.uint8)
     is_mark = data == ord("\n")
     if unit == "sentence":
@@ -104,7 +104,7 @@ def _before_white_space(text: bytes, data: np.ndarray, line_ends: np.ndarray) ->
 
 
 def _is_wrapped(data: np.ndarray, line_ends: np.ndarray) -> np.ndarray:
-    """Whether each line ends inside a sentence."""
+    """Tell whether each line ends inside a sentence."""
     before = data[line_ends - 1]
     is_open = _is_lower_case(before | _LOWER_CASE_BIT) | (before == ord(","))
     next_lines = line_ends + np.where(data[line_ends] == ord("\r"), 2, 1)
@@ -129,7 +129,7 @@ def _is_lower_case(data: np.ndarray) -> np.ndarray:
 
 
 def _starting_with(characters: str, data: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """At which of these places one of the characters starts, and how long it is."""
+    """Find at which of these places one of the characters starts, and how long it is."""
     words = np.ndarray(len(data) - 3, "<u4", data, strides=1)[places]  # the four bytes at each place
     sizes = np.zeros(len(places), np.int64)
     for encoded in map(str.encode, characters):

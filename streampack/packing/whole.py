@@ -1,4 +1,4 @@
-"""Packings that keep documents whole: cut only what is longer than a row, then arrange the pieces.
+"""These packings keep documents whole: they cut only what is longer than a row, then arrange the pieces.
 
 The price: padding, and a partly filled row at the end of each slice.
 """
@@ -30,7 +30,7 @@ _SORTED_SLICE_BYTES = 4 << 20
 
 
 class Pieces(NamedTuple):
-    """Spans of a slice's tokens, each of which becomes a segment."""
+    """Pieces are spans of a slice's tokens, each of which becomes a segment."""
 
     starts: np.ndarray
     lengths: np.ndarray
@@ -43,7 +43,7 @@ class Pieces(NamedTuple):
 
 @dataclass
 class PaddedRows:
-    """Rows kept end to end, and padded only when they are read."""
+    """These rows are kept end to end, and padded only when they are read."""
 
     ids: np.ndarray
     offsets: np.ndarray
@@ -66,7 +66,7 @@ class PaddedRows:
 
 
 def lay_out(tokens: Tokens, pieces: Pieces, row_offsets: np.ndarray, spec: RowSpec) -> PaddedRows:
-    """Row i holds pieces row_offsets[i] up to row_offsets[i + 1]."""
+    """Lay pieces out in rows. Row i holds pieces row_offsets[i] up to row_offsets[i + 1]."""
     offsets = offsets_of(pieces.lengths)
     is_in_place = offsets[-1] == len(tokens.ids) and np.array_equal(pieces.starts, offsets[:-1])
     laid = Tokens(tokens.ids if is_in_place else gather(tokens.ids, pieces.starts, pieces.lengths), offsets)
@@ -88,7 +88,7 @@ def cut(offsets: np.ndarray, longest: int) -> Pieces:
 
 
 def overhead(spec: RowSpec) -> tuple[int, int]:
-    """The tokens that `lay_out` will add to each piece, and to each row."""
+    """Count the tokens that `lay_out` will add to each piece, and to each row."""
     if spec.style == "segment":
         return spec.num_bos + spec.num_eos, 0
     if spec.style == "row":
@@ -97,7 +97,7 @@ def overhead(spec: RowSpec) -> tuple[int, int]:
 
 
 def fill_in_order(sizes: np.ndarray, capacity: int, most: int | None = None) -> np.ndarray:
-    """The offsets of rows that each take as many of the next pieces as fit."""
+    """Give the offsets of rows that each take as many of the next pieces as fit."""
     ends = offsets_of(sizes)
     row_offsets = [0]
     while (first := row_offsets[-1]) < len(sizes):
@@ -123,7 +123,7 @@ class WholeDocuments(Packing, frozen=True):
         return max(SLICE_BYTES, int(_LEAST_ROWS_PER_SLICE * spec.seq_len * BYTES_PER_TOKEN))
 
     def arrange(self, pieces: Pieces, extra: int, capacity: int, context: PackContext) -> tuple[Pieces, np.ndarray]:
-        """The pieces in row order, and each row's offset among them. Each takes `extra` more tokens."""
+        """Give the pieces in row order, and each row's offset among them. Each piece takes `extra` more tokens."""
         raise NotImplementedError
 
     def pack(self, tokens: Tokens, spec: RowSpec, context: PackContext) -> Packed:
@@ -160,7 +160,7 @@ def _limit(tokens: Tokens, spec: RowSpec, context: PackContext) -> Tokens:
 
 
 class Greedy(WholeDocuments, tag="greedy", frozen=True):
-    """Documents in order, as many as fit."""
+    """This packing puts documents in a row in order, as many as fit."""
 
     max_docs: Positive | None = None
 
@@ -172,7 +172,7 @@ class Greedy(WholeDocuments, tag="greedy", frozen=True):
 
 
 class OnePerRow(WholeDocuments, tag="none", frozen=True):
-    """One document a row, in batches that are only as wide as they need to be."""
+    """This packing puts one document a row, in batches that are only as wide as they need to be."""
 
     has_one_document_a_row: ClassVar[bool] = True
     pad_to: Literal["longest", "seq_len"] | Positive = "longest"

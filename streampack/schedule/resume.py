@@ -17,7 +17,7 @@ _READABLE = (fingerprints.SEED, fingerprints.SHUFFLE, fingerprints.SEQ_LEN)  # t
 
 
 def resumed(setup: Setup, state: State) -> State:
-    """The state as this dataset will run it. Raises StateError if it would not go on exactly."""
+    """Give a saved state as this dataset will run it, or raise StateError if it would not go on exactly."""
     timeline = setup.timeline(state)
     _require_same_row_order(setup, state)
     ours = setup.fingerprint(timeline, state.step, state.rows)
@@ -51,7 +51,7 @@ def _require_same_row_order(setup: Setup, state: State) -> None:
 
 
 def _refuse_overridden_edits(setup: Setup, state: State, timeline: Timeline, added: list[str]) -> None:
-    """An edit to a setting that a phase has taken the place of would do nothing."""
+    """Refuse an edit to a setting that a phase has taken the place of, since it would do nothing."""
     step, ours = state.steps_begun, setup.overridden(timeline, state.steps_begun)
     edited = [name for name in ours if state.overridden.get(name, ours[name]) != ours[name]]
     planned = {name for _, phase in timeline.phases for name in phase.weights or ()}

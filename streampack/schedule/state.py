@@ -1,4 +1,4 @@
-"""A state: the position, what fixes the order, and a cursor for each lane. docs/formats.md specifies it."""
+"""A state holds the position, what fixes the order, and a cursor for each lane. docs/formats.md specifies it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
@@ -18,7 +18,7 @@ VERSION = 2  # version 1 lacks some fingerprints, and all that came with stripes
 
 
 class StateDict(TypedDict):
-    """A state as it is saved: plain JSON, with no text, path or credential in it."""
+    """A state is saved as plain JSON, with no text, path or credential in it."""
 
     version: int
     step: int  # the next one, for people to read
@@ -26,7 +26,7 @@ class StateDict(TypedDict):
 
 
 class SourceState(msgspec.Struct, array_like=True):
-    """What fixes one source's rows, and where its lanes stand."""
+    """This holds what fixes one source's rows, and where its lanes stand."""
 
     fingerprint: list[str]
     grid: Grid
@@ -35,12 +35,12 @@ class SourceState(msgspec.Struct, array_like=True):
 
     @property
     def required_fingerprint(self) -> list[str]:
-        """What every state has, wherever it was saved."""
+        """Every state has these fingerprints, wherever it was saved."""
         return self.fingerprint[: fingerprints.NUM_REQUIRED]
 
 
 class State(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """A moment of a stream. Its cursors are those of the start of `step`, or of its `window` if it has one."""
+    """A state is a moment of a stream. Its cursors are those of the start of `step`, or of its `window` if any."""
 
     epoch: Natural = 0  # from `set_epoch`
     step: Natural = 0
@@ -63,7 +63,7 @@ class State(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
 
     @property
     def steps_settled(self) -> int:
-        """The steps whose rows can no longer change: those that have begun, and the rest of their window."""
+        """This counts the steps whose rows can no longer change: those begun, and the rest of their window."""
         return self.window.stop if self.window else self.steps_begun
 
     def at_start_of_step(self) -> State:
@@ -77,7 +77,7 @@ def encode(state: State) -> StateDict:
 
 
 def decode(given: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> State:
-    """One state, or several ranks' states as one."""
+    """Decode one saved state, or merge several ranks' states into one."""
     states = [_decode_one(one) for one in (given if isinstance(given, list | tuple) else [given])]
     if not states:
         raise StateError("the list of states is empty")

@@ -1,1 +1,1 @@
-"""`streampack shard`: an external radix sort on a random key, whose last pass writes the shards."""
+"""`streampack shard` is an external radix sort on a random key, whose last pass writes the shards."""

@@ -1,4 +1,4 @@
-"""Where tasks run: in this process, in a pool of processes, or on Dask."""
+"""Run tasks in this process, in a pool of processes, or on Dask."""
 
 import multiprocessing
 import os
@@ -57,7 +57,7 @@ def _in_order(executor: Executor, tasks: Tasks) -> Iterator[Any]:
 
 
 def _follow_parent() -> None:
-    """A pool's workers would outlive a parent that is killed, and go on writing."""
+    """End this worker when its parent dies. It would otherwise outlive a killed parent, and go on writing."""
 
     def watch() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]

@@ -37,7 +37,7 @@ _LEAST_TASKS = 16  # in each pass, so that a small corpus too is shared among co
 
 @dataclass
 class Options:
-    """What `streampack shard` takes besides the reading settings."""
+    """These are what `streampack shard` takes besides the reading settings."""
 
     shard_bytes: int | None = None  # of text
     level: int | None = 3  # of compression; None for plain tars
@@ -49,7 +49,7 @@ class Options:
 
 
 def shard(inputs: Sequence[str], output: str, reading: Reading, options: Options) -> tuple[Manifest, Counter[str]]:
-    """Write a corpus, or finish one. Gives its manifest, and what became of the records that this run read."""
+    """Write a corpus, or finish one. Give its manifest, and what became of the records that this run read."""
     storage_options = reading.storage_options if options.output_options is None else options.output_options
     store = Store(output, storage_options, reading.timeout_seconds, reading.retry_seconds)
     folder = store.path(output).rstrip("/")
@@ -81,7 +81,7 @@ def shard(inputs: Sequence[str], output: str, reading: Reading, options: Options
 
 
 def _text_field(inputs: list[Format], reading: Reading) -> str:
-    """Shards that are sharded again keep the name of their text."""
+    """Name the new shards' text field. Shards that are sharded again keep the name that they had."""
     if reading.text_field != "text":
         return reading.text_field
     names = {item.text_field for item in inputs}
@@ -105,7 +105,7 @@ def _refuse_overlap(inputs: Sequence[str], store: Store, folder: str) -> None:
 
 
 def _claim(space: Workspace, job: str, attempt: str) -> Manifest | None:
-    """Make sure that the folder is empty or this job's own. Gives the manifest if the job is done."""
+    """Make sure that the folder is empty or this job's own. Give the manifest if the job is done."""
     store, name = space.store, space.store.name(space.folder)
 
     def read(path: str) -> bytes | None:
@@ -192,7 +192,7 @@ def _write(space: Workspace, spills: list[Spill], shard_bytes: int | None, run: 
 
 
 def _extents_in_order(spills: list[Spill], first: int, stop: int) -> list[Extent]:
-    """Of the sections of all spills, end to end."""
+    """Give the extents of sections `first` to `stop`, counting those of all spills end to end."""
     extents = []
     for number in range(first // SECTIONS, ceil(stop / SECTIONS)):
         before = number * SECTIONS
@@ -203,7 +203,7 @@ def _extents_in_order(spills: list[Spill], first: int, stop: int) -> list[Extent
 def _sorted_finely(
     space: Workspace, spills: list[Spill], total: int, shard_bytes: int, run: Runner
 ) -> list[list[Spill]]:
-    """Groups of spills in key order, sorted by as many bytes as make a section fit a shard."""
+    """Give groups of spills in key order, sorted by as many bytes as make a section fit a shard."""
     groups = [spills]
     depth = 1
     while total > shard_bytes * SECTIONS**depth:

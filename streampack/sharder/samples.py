@@ -18,7 +18,10 @@ _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 
 
 def to_sample(record: Record, text_field: str, stored_field: str) -> bytes:
-    """Nothing for an empty text. `stored_field` is what the new shards will call it. Raises BadRecord."""
+    """Turn a record into a sample, which is empty if its text is, or raise BadRecord.
+
+    `stored_field` is what the new shards will call the text.
+    """
     text = b""
     if _has_plain_text(record, text_field):
         text = records.as_utf8(records.require(record, text_field, "--text-field"), text_field)
@@ -37,7 +40,10 @@ def to_sample(record: Record, text_field: str, stored_field: str) -> bytes:
 
 
 def _has_plain_text(record: Record, text_field: str) -> bool:
-    """If not, the record is kept whole among the fields, which a reader of texts alone would never look at."""
+    """Tell whether a record's text can be stored apart.
+
+    If not, the record is kept whole among the fields, which a reader of texts alone would never look at.
+    """
     value = records.lookup(record, text_field)
     if value is MISSING:
         return record.keys().isdisjoint(OTHER_CONTENT)

@@ -1,4 +1,4 @@
-"""The sharder's tasks. Each is a pure function of its arguments that leaves its result in a file.
+"""Each of the sharder's tasks is a pure function of its arguments that leaves its result in a file.
 
 So any process may run any task, twice if need be, and a job that was killed redoes nothing that ended.
 A *spill* is a file of samples in 256 sections, one for each value of one byte of their random keys.
@@ -32,7 +32,7 @@ _SAMPLE_OVERHEAD_BYTES = 100  # what Python spends on holding one
 
 
 class Spill(msgspec.Struct):
-    """Where the sections of one spill file are."""
+    """This says where the sections of one spill file are."""
 
     name: str
     offsets: list[int]  # of its sections in the file
@@ -40,14 +40,14 @@ class Spill(msgspec.Struct):
 
 
 class Scattered(msgspec.Struct):
-    """What one reading task wrote, and what became of its records."""
+    """This says what one reading task wrote, and what became of its records."""
 
     spills: list[Spill]
     counts: dict[str, int]
 
 
 class Extent(NamedTuple):
-    """Consecutive sections of a spill."""
+    """An extent is a run of consecutive sections of a spill."""
 
     name: str
     file_bytes: int
@@ -57,7 +57,7 @@ class Extent(NamedTuple):
 
 @dataclass
 class Workspace:
-    """The output folder, and the tasks that write in it."""
+    """A workspace is the output folder, with the tasks that write in it."""
 
     store: Store
     folder: str
@@ -178,7 +178,7 @@ class Workspace:
 
 
 def even_cuts(sizes: np.ndarray, count: int) -> list[int]:
-    """The edges of up to this many stretches of about the same total, none of which is empty."""
+    """Give the edges of up to this many stretches of about the same total, none of which is empty."""
     offsets = offsets_of(sizes)
     middles = (offsets[:-1] + offsets[1:]) * count // (2 * max(1, offsets[-1]))
     filled = sizes.nonzero()[0]

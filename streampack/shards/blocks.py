@@ -1,4 +1,4 @@
-"""A block: whole documents as WebDataset samples, each a `.txt` member and a `.json` member."""
+"""A block holds whole documents as WebDataset samples, each a `.txt` member and a `.json` member."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ _FIXED_SUM = sum(_MODE_AND_OWNER + _MTIME + b" " * 8 + _TAIL)
 
 
 def block_bytes(corpus_bytes: int) -> int:
-    """Small blocks give a small corpus more lanes, and larger ones cost a large corpus fewer requests."""
+    """Choose a block's size. Small blocks give a small corpus more lanes, and larger ones cost fewer requests."""
     return 2 * BLOCK_BYTES if corpus_bytes >= _LARGE_CORPUS_BYTES else BLOCK_BYTES
 
 
@@ -31,7 +31,7 @@ def _header(name: bytes, size: int) -> bytes:
 
 
 def pack_block(samples: Iterable[tuple[bytes, bytes, bytes]]) -> bytes:
-    """From (key, text, the other fields as JSON)."""
+    """Write a block from samples, each of which is a key, a text, and the other fields as JSON."""
     parts: list[bytes] = []
     for key, text, fields in samples:
         parts += (_header(key + b".txt", len(text)), text, bytes(-len(text) % 512))
@@ -40,7 +40,7 @@ def pack_block(samples: Iterable[tuple[bytes, bytes, bytes]]) -> bytes:
 
 
 class Block:
-    """One that has been read."""
+    """This finds the texts and fields in a block that has been read."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data

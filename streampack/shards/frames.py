@@ -1,4 +1,4 @@
-"""A shard's bytes: one frame for each block, then zstd's seek table.
+"""A shard has one frame for each block, and then zstd's seek table.
 
 Trust runs down a chain: the manifest holds the table's checksum and the table holds each block's, so a
 block that is read alone is known to belong to this corpus. A plain tar has the same table, after its
@@ -27,7 +27,7 @@ def table_bytes(num_blocks: int) -> int:
 
 
 def join_frames(blocks: Iterable[bytes], level: int | None) -> bytes:
-    """A whole shard; a plain tar if `level` is None."""
+    """Write blocks as a whole shard, which is a plain tar if `level` is None."""
     # On text, longer matches than zstd's default are no larger, and decompress a sixth faster.
     settings = zstandard.ZstdCompressionParameters.from_level(
         level or 0, source_size=2 * BLOCK_BYTES, min_match=6, write_checksum=True
@@ -46,12 +46,12 @@ def join_frames(blocks: Iterable[bytes], level: int | None) -> bytes:
 
 
 def _checksum(frame: bytes, is_compressed: bool) -> int:
-    """A zstd frame ends with the checksum of its content, which decompressing verifies."""
+    """Give a frame's checksum. A zstd frame ends with that of its content, which decompressing verifies."""
     return int.from_bytes(frame[-4:], "little") if is_compressed else zlib.crc32(frame)
 
 
 class SeekTable:
-    """Where each block's frame is in a shard, and its checksum."""
+    """A seek table says where each block's frame is in a shard, and its checksum."""
 
     def __init__(self, data: bytes, crc32: int, name: str, is_compressed: bool) -> None:
         self._name, self._is_compressed = name, is_compressed

@@ -1,4 +1,4 @@
-"""manifest.json: written last, so that its presence means a finished corpus."""
+"""A corpus's manifest.json is written last, so its presence means that the corpus is finished."""
 
 from typing import Annotated
 
@@ -12,7 +12,7 @@ VERSION = 1
 
 
 class ShardEntry(msgspec.Struct, frozen=True, gc=False):
-    """One shard, as the manifest vouches for it."""
+    """An entry describes one shard, as the manifest vouches for it."""
 
     name: Annotated[str, msgspec.Meta(pattern=r"^\w[\w.-]*$")]  # never a path out of the folder
     num_bytes: int
@@ -24,7 +24,7 @@ class ShardEntry(msgspec.Struct, frozen=True, gc=False):
 
 
 class Manifest(msgspec.Struct, kw_only=True):
-    """A corpus's shards, in order."""
+    """A manifest lists a corpus's shards, in order."""
 
     format: str = "streampack"
     version: int = VERSION
@@ -42,7 +42,7 @@ class _Heading(msgspec.Struct):
 
 
 def decode_manifest(data: bytes, name: str) -> Manifest | None:
-    """None if it is some other tool's file of that name."""
+    """Decode a manifest.json, or give None if it is some other tool's file of that name."""
     try:
         heading = msgspec.json.decode(data, type=_Heading)
         if heading.format != "streampack":

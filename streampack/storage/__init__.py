@@ -1,4 +1,4 @@
-"""Bytes from anywhere that fsspec reaches. Every read is a range, so no file stays open."""
+"""This package reads bytes from anywhere that fsspec reaches. Every read is a range, so no file stays open."""
 
 from streampack.storage.reader import Reader
 from streampack.storage.store import File, Store

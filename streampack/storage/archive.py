@@ -1,4 +1,4 @@
-"""Members of an archive that a chained URL opens, such as `zip://*.jsonl::corpus.zip`.
+"""Read the members of an archive that a chained URL opens, such as `zip://*.jsonl::corpus.zip`.
 
 To reach a byte of a member, all before it must be decompressed. So members stay open between reads.
 """
@@ -10,7 +10,7 @@ _MOST_OPEN_MEMBERS = 256
 
 
 class OpenMembers:
-    """Ranged reads in one archive, each from the open handle that is nearest before it."""
+    """This serves ranged reads in one archive, each from the open handle that is nearest before it."""
 
     def __init__(self, fs: Any) -> None:
         self._fs = fs

@@ -1,4 +1,4 @@
-"""A size-bounded cache of byte ranges on a node's disk, shared by its processes.
+"""The cache keeps byte ranges on a node's disk, up to a set size, and all the node's processes share it.
 
 An entry is a checksum and the bytes, so a damaged or half-written one is only a miss. A ledger, kept
 under a file lock, counts the bytes of all entries; when it is full, the least recently used go.
@@ -19,7 +19,7 @@ _KEPT_SHARE = 0.9  # of the limit after a sweep, so that sweeps are rare
 
 
 class Cache:
-    """Bytes by a key that names a range of one version of a file."""
+    """The cache holds bytes by a key that names a range of one version of a file."""
 
     def __init__(self, folder: str, limit_bytes: int) -> None:
         # A folder of its own, since a sweep deletes what it finds.
@@ -52,7 +52,7 @@ class Cache:
             self._has_warned = True
 
     def _reserve(self, num_bytes: int) -> None:
-        """Counted before it is written, so that a crash can only make the ledger too high."""
+        """Count an entry before it is written, so that a crash can only make the ledger too high."""
         ledger = self._folder / "ledger"
         try:
             used = int(ledger.read_bytes())

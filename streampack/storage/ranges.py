@@ -1,4 +1,4 @@
-"""One request for one range, on each store's own client.
+"""Make one request for one range, on each store's own client.
 
 fsspec's `cat_file` hides what a reader must see: the status of a failure, whether the range was
 honoured, how the bytes are encoded, and which version of the file they are from.
@@ -30,7 +30,7 @@ class RangeIgnored(ValueError):
 
 
 def _span(content_range: str | None, content_length: int | None) -> tuple[int, int]:
-    """The first byte that was sent, and the file's size."""
+    """Read from a reply's headers the first byte that was sent, and the file's size."""
     if content_range:
         span, _, size = content_range.removeprefix("bytes ").partition("/")
         return int(span.partition("-")[0]), int(size)
@@ -41,14 +41,14 @@ def _span(content_range: str | None, content_length: int | None) -> tuple[int, i
 
 @lru_cache(1024)
 def _as_given(url: str) -> Any:
-    """A signature covers the exact spelling, which aiohttp would change."""
+    """Keep a URL's exact spelling, which a signature covers and aiohttp would change."""
     from yarl import URL
 
     return URL(quote(url, _URL_CHARACTERS), encoded=True)
 
 
 async def _get(session: Any, url: str, start: int, stop: int, options: Mapping[str, Any]) -> tuple[Range, Any]:
-    """The range without its version, and the reply's headers."""
+    """Fetch a range over HTTP, and give it with the reply's headers, in which the caller finds its version."""
     headers = {"Accept-Encoding": "identity", **options.get("headers", {}), "Range": f"bytes={start}-{stop - 1}"}
     options = {**options, "headers": headers, "auto_decompress": False, "read_bufsize": _BUFFER_BYTES}
     async with session.get(_as_given(url), **options) as response:
@@ -114,7 +114,7 @@ class Client(NamedTuple):
 
 
 def _proxies() -> dict[str, bool]:
-    """With `trust_env`, aiohttp reads the environment for each request, which doubles the request's cost."""
+    """Set `trust_env` only if there is a proxy: reading the environment doubles the cost of each request."""
     return {"trust_env": bool(getproxies().keys() - {"no"})}
 
 

@@ -1,4 +1,4 @@
-"""The reads of one iteration. Remote ones run ahead of need, and through the cache."""
+"""A reader does the reads of one iteration. Remote ones run ahead of need, and through the cache."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +18,7 @@ _MOST_KEPT_BYTES = 256 << 20  # of all small sources together
 
 
 class Reader(Task):
-    """Leaving it, as a context manager, gives up every read that is still under way."""
+    """A reader is a context manager. Leaving it gives up every read that is still under way."""
 
     def __init__(self, cache: Cache | None = None) -> None:
         super().__init__()
@@ -36,16 +36,16 @@ class Reader(Task):
         self._pool.shutdown(cancel_futures=True)
 
     def sibling(self) -> Reader:
-        """With the same cache, and counts of its own."""
+        """Make another reader with the same cache, and counts of its own."""
         return Reader(self._cache)
 
     @property
     def ahead_bytes(self) -> int:
-        """How far one stream may read ahead."""
+        """This is how far one stream may read ahead."""
         return min(32 << 20, _AHEAD_BYTES // max(1, self.num_streams))
 
     def read(self, file: File, start: int, stop: int, identity: str = "") -> bytes:
-        """`identity` tells a file from others of its name and size, where it has no version."""
+        """Read a range of a file. For the cache, `identity` stands in for the version of a file that has none."""
         if not file.store.is_small or file.store.is_local:
             return self._fetch(file, start, stop, identity)
         # A small source comes round again and again.
@@ -70,7 +70,7 @@ class Reader(Task):
         return self.ahead(file, partial(self.read, file, start, stop))
 
     def ahead[T](self, file: File, fetch: Callable[[], T]) -> Callable[[], T]:
-        """The same for any work on a file, at the price of a thread."""
+        """Start any work on a remote file now, in a thread. Calling the result waits for it."""
         if file.store.is_local or file.store.is_archive:  # an archive's member is best read in order
             return fetch
         return self._pool.submit(fetch).result

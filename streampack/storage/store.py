@@ -1,4 +1,4 @@
-"""One fsspec location: calls to it are retried, can be cancelled, and fail with their true cause."""
+"""A store is one fsspec location. Calls to it are retried, can be cancelled, and fail with their true cause."""
 
 import asyncio
 import logging
@@ -33,7 +33,7 @@ _turns: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}  # each process 
 
 @dataclass(frozen=True)
 class File:
-    """A file as it was when it was listed."""
+    """This describes a file as it was when it was listed."""
 
     store: Store
     path: str = field(repr=False)
@@ -52,7 +52,7 @@ class File:
 
     @property
     def identity(self) -> Hashable:
-        """The same for every link to one file."""
+        """A file's identity is the same for every link to it."""
         if not self.store.is_local:
             return self.name, self.path
         status = os.stat(self.path)
@@ -60,7 +60,7 @@ class File:
 
 
 class Store:
-    """The filesystem behind a URL, opened once in each process."""
+    """A store wraps the filesystem behind a URL, opened once in each process."""
 
     def __init__(self, url: str, options: dict[str, Any] | None, timeout_seconds: float, retry_seconds: float) -> None:
         self._url, self._options = url, options or {}
@@ -84,7 +84,7 @@ class Store:
 
     @property
     def fs(self) -> Any:
-        """Opened in each process, because a filesystem does not survive a fork."""
+        """The filesystem is opened in each process, because it does not survive a fork."""
         if os.getpid() not in self._opened:
             try:
                 fs, self._inner_path = fsspec.core.url_to_fs(self._url, **self._all_options())
@@ -112,7 +112,7 @@ class Store:
         return str(self._inner_path if self.is_chained else fsspec.core.strip_protocol(url))
 
     def pinned(self, path: str) -> str:
-        """On the Hub, the same path at the commit that its revision means now, so that no push changes it."""
+        """Pin a path on the Hub to the commit that its revision means now, so that no push changes it."""
         if not self.is_hub:
             return path
         found = self.retry(path, lambda: self.fs.resolve_path(path))
@@ -133,7 +133,7 @@ class Store:
         return f"{base.rstrip('/')}/{name}{mark}{query}" if folder else name
 
     def name(self, path: str) -> str:
-        """The path as it may be shown."""
+        """Give a path as it may be shown, without credentials."""
         if self.is_http:
             return redact(path.partition("?")[0])
         if self.is_local or "://" in path:
@@ -143,7 +143,7 @@ class Store:
         return redact(self.fs.unstrip_protocol(path))
 
     def stat(self, path: str) -> File | None:
-        """The file at `path`, or None for a folder."""
+        """Describe the file at `path`, or None for a folder."""
         attempts = Attempts()
         if self.is_http:  # a GET, because a signed URL is not valid for HEAD
             first_byte = partial(from_http, self.fs, path, 0, 1)
@@ -214,7 +214,7 @@ class Store:
         return Range(data, file.size, file.version if self.is_hub else None)  # a commit never changes
 
     def write(self, path: str, data: bytes) -> None:
-        """All or nothing, unlike a file from `fs.open`, which publishes what it has when it is closed."""
+        """Write a whole file or nothing, unlike a file from `fs.open`, which publishes what it has when closed."""
 
         def attempt() -> None:
             if not self.is_local:
@@ -262,7 +262,7 @@ class Store:
 
 
 def _read_local(file: File, start: int, stop: int) -> Range:
-    """As few system calls as will do: after each, this thread must win the GIL back from the trainer."""
+    """Read a range with few system calls: after each, this thread must win the GIL back from the trainer."""
     handle = os.open(file.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
         os.lseek(handle, start, os.SEEK_SET)
@@ -276,7 +276,7 @@ def _read_local(file: File, start: int, stop: int) -> Range:
 
 
 def is_chained(url: str) -> bool:
-    """As in `zip://a.jsonl::s3://bucket/b.zip`. The colons of an IPv6 address chain nothing."""
+    """Tell whether a URL is chained, as `zip://a.jsonl::s3://bucket/b.zip` is. An IPv6 address chains nothing."""
     return re.match(r"\w+::.*://|(zip|tar)://.*::", url) is not None
 
 

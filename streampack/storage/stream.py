@@ -1,4 +1,4 @@
-"""A file object over ranged reads, for the libraries that want one."""
+"""A byte stream is a file object over ranged reads, for the libraries that want one."""
 
 import io
 import weakref
@@ -70,7 +70,7 @@ class ByteStream(io.RawIOBase):
         return len(data)
 
     def peek(self, size: int = 0) -> bytes:
-        """With this, `readline` takes a piece at a time, not a byte."""
+        """Show the next bytes without using them up, so that `readline` takes a piece at a time, and not a byte."""
         if self._position >= self._file.size:
             return b""
         self._hold(1)
