@@ -3,6 +3,7 @@
 import bz2
 import csv
 import gzip
+import io
 import json
 import lzma
 import sys
@@ -32,6 +33,7 @@ from writers import RECORDS, TEXTS, WRITERS, jsonl, parquet, table, tar, wet
 
 from streampack import ConfigError, DataError, PackedDataset, StreampackError
 from streampack.core import records
+from streampack.formats import csv_rows
 
 
 @pytest.mark.parametrize("extension", WRITERS)
@@ -122,6 +124,35 @@ def test_other_encodings(saved, encoding, extension):
     assert documents(path, encoding=encoding) == [text]
     with pytest.raises(DataError, match=rf"a.{extension}.*`encoding`"):
         documents(path)
+
+
+CSV_PARTS = st.sampled_from(
+    [b"a", b"\xc3\xa9", b",", b",", b'"', b'""', b'"a,\nb"', b"\n", b"\r\n", b"\r", b" ", b"\xff"]
+)
+CSV_CELLS = st.lists(st.lists(st.text('a",\r\n é', max_size=6), min_size=1, max_size=3), max_size=6)
+
+
+def written_by_python(rows):
+    csv.writer(file := io.StringIO()).writerows(rows)
+    return file.getvalue().encode()
+
+
+@settings(max_examples=600)
+@given(st.lists(st.one_of(CSV_PARTS, CSV_CELLS.map(written_by_python)), max_size=8).map(b"".join))
+def test_csv_rows_are_those_of_pythons_reader(data):
+    def until_an_error(rows):
+        found = []
+        try:
+            for row in rows:
+                found.append(row or [""])
+        except csv.Error:
+            found.append("error")
+        return found
+
+    text = io.StringIO(data.decode(errors="surrogateescape"), newline="")
+    expected = until_an_error(csv.reader(text, strict=True))
+    for pieces in ([data], io.BytesIO(data).readlines()):
+        assert until_an_error(csv_rows.rows_of(iter(pieces), ",", is_spaced=False)) == expected
 
 
 def test_large_cells_lone_surrogates_and_unquoted_tsv(saved):

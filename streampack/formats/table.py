@@ -1,16 +1,16 @@
 """Read CSV and TSV. The header is the first row that names the text field, under the separator that makes it so."""
 
 import csv
-import io
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from collections.abc import Iterator
+from itertools import chain
 from typing import IO, NamedTuple
 
 from streampack.core import records
 from streampack.core.records import OTHER_CONTENT, BadRecord, Record
 from streampack.errors import DataError
 from streampack.formats.base import Chunk, Wanted, chunked
+from streampack.formats.csv_rows import Escaped, lines_of, rows_of
 from streampack.formats.lines import TextFormat
 from streampack.storage import Reader
 
@@ -39,20 +39,15 @@ class Table(TextFormat):
         return chunked(self._records(self.pieces(stream), wanted))
 
     def _records(self, pieces: Iterator[bytes], wanted: Wanted) -> Iterator[tuple[Record | BadRecord | None, int]]:
-        lines = _lines_of(pieces)
-        head = _head(lines)
+        head, read = _head(pieces)
         if not head:
             return
         titles, separator, names = self._header(head, wanted.fields or (self.reading.text_field, *OTHER_CONTENT))
         num_rows = titles + 1
         yield from [(None, 0)] * num_rows
-        lines = chain(head[num_rows:], lines)
+        rest = chain([read[len("".join(head[:num_rows]).encode(errors="surrogateescape")) :]], pieces)
         is_spaced = head[titles].count(separator + " ") == len(names) - 1 > 0
-        rows: Iterator[list[str]]
-        if separator == "\t":
-            rows = _tab_rows(lines, len(names))
-        else:
-            rows = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=is_spaced)
+        rows = _tab_rows(lines_of(rest), len(names)) if separator == "\t" else rows_of(rest, separator, is_spaced)
         try:
             for cells in rows:
                 num_rows += 1
@@ -80,7 +75,7 @@ class Table(TextFormat):
     def _record(self, names: list[str], cells: list[str]) -> Record | BadRecord | None:
         if all(map(str.isspace, filter(None, cells))):
             return None
-        if not all(map(records.is_whole, cells)):
+        if isinstance(cells, Escaped) and not all(map(records.is_whole, cells)):
             return BadRecord("it is not valid UTF-8; set `encoding` to the file's own, such as cp1252")
         if any(cells[len(names) :]) or len(cells) < len(names) - names.count(""):
             return BadRecord(f"it has {len(cells)} cells under {len(names)} columns; check its quotes and separators")
@@ -88,20 +83,20 @@ class Table(TextFormat):
         return dict(zip(names, cells, strict=False))
 
 
-def _lines_of(pieces: Iterable[bytes]) -> Iterator[str]:
-    """Decode pieces into lines. Bytes that are not UTF-8 become surrogates, so that the error can name their row."""
-    texts = (piece.decode(errors="surrogateescape") for piece in pieces)
-    return chain.from_iterable(io.StringIO(text, newline="") for text in texts)
-
-
-def _head(lines: Iterator[str]) -> list[str]:
-    """Take the lines among which the header must be, or none if the whole file is blank."""
-    head = []
-    for line in lines:
-        head.append(line)
-        if line.strip():
-            return [*head, *islice(lines, _MOST_TITLE_ROWS - 1)]
-    return []
+def _head(pieces: Iterator[bytes]) -> tuple[list[str], bytes]:
+    """Give the lines among which the header must be, if any has text, and all the bytes that were read for them."""
+    head: list[str] = []
+    read = []
+    num_left = _MOST_TITLE_ROWS
+    for piece in pieces:
+        read.append(piece)
+        for line in lines_of([piece]):
+            head.append(line)
+            if num_left < _MOST_TITLE_ROWS or line.strip():
+                num_left -= 1
+            if not num_left:
+                return head, b"".join(read)
+    return head if num_left < _MOST_TITLE_ROWS else [], b"".join(read)
 
 
 def _names(line: str, separator: str) -> list[str]:
@@ -126,4 +121,4 @@ def _tab_rows(lines: Iterator[str], num_columns: int) -> Iterator[list[str]]:
         if is_quoted and '"' in line:
             cells = next(csv.reader(chain([line], ahead, lines), delimiter="\t", strict=True))
             ahead.clear()
-        yield cells
+        yield Escaped(cells)
