@@ -23,7 +23,8 @@ from streampack.core.tokens import divide_up
 from streampack.delivery.deliver import EMPTY
 from streampack.errors import ConfigError, DataError
 from streampack.lanes.cursor import SliceStart
-from streampack.lanes.lane import OpenLane, Slice
+from streampack.lanes.lane import Slice
+from streampack.lanes.open_lane import OpenLane
 from streampack.lanes.recipe import Recipe, tokenizer_of
 from streampack.packing.base import PackContext, TooLong
 from streampack.runtime import ranks
