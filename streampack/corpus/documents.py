@@ -1,17 +1,18 @@
-"""Records to documents: take the split's share, filter, transform, and deal with bad and empty ones."""
+"""Turn records to documents: take the split's share, filter, transform, and deal with bad and empty ones."""
 
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from streampack.config import Reading
 from streampack.core import records
-from streampack.core.records import BadRecord, Composed, PartlyDone, Record, Texts, TokenArrays
+from streampack.core.records import BadRecord, Composed, Record
 from streampack.core.tokens import lengths_of
 from streampack.corpus.filters import NO_FILTERS, Filters
 from streampack.corpus.stripes import WHOLE, Stripe
@@ -19,7 +20,7 @@ from streampack.corpus.units import Units
 from streampack.corpus.where import Condition
 from streampack.errors import DataError, Missing, shortened
 from streampack.formats import Chunk, Format, Wanted
-from streampack.formats.base import ORDER, Unparsed, Vocabulary
+from streampack.formats.base import Vocabulary
 from streampack.storage import Reader
 
 log = logging.getLogger("streampack")
@@ -29,16 +30,16 @@ _UNIT_STRIDE = 1 << 32
 
 
 class RawChunk(NamedTuple):
-    """A chunk as its format gave it."""
+    """This is a chunk as its format gave it."""
 
-    records: Chunk | Unparsed
+    chunk: Chunk
     input: Format
     unit: int
     first: int  # its first record's index in the unit
 
 
 class DocumentChunk(NamedTuple):
-    """Some documents, and the counts of the records that were read for them."""
+    """This holds some documents, and the counts of the records that were read for them."""
 
     documents: list[bytes]
     sizes: np.ndarray
@@ -47,7 +48,7 @@ class DocumentChunk(NamedTuple):
 
     @staticmethod
     def join(chunks: list[DocumentChunk]) -> DocumentChunk:
-        """Empties `chunks`, so that nothing else holds their documents."""
+        """Join chunks into one, and empty their list so that nothing else holds the documents."""
         none = np.empty(0, np.int64)
         sizes = np.concatenate([none, *(chunk.sizes for chunk in chunks)])
         origins = np.concatenate([none, *(chunk.origins for chunk in chunks)])
@@ -61,7 +62,7 @@ class DocumentChunk(NamedTuple):
 
 @dataclass
 class Documents:
-    """The documents of a source, unit by unit."""
+    """This gives the documents of a source, unit by unit."""
 
     units: Units
     reading: Reading
@@ -71,6 +72,7 @@ class Documents:
     to_documents: Callable[[list[Any], str], list[bytes] | None] | None = None  # from a chunk of plain records
     vocabulary: Vocabulary | None = None
     filtered_later: tuple[str, ...] = ()  # the fields that phases will look at
+    bounds_chunks: bool = True  # as in `Wanted`
     _num_logged: int = 0
 
     def __post_init__(self) -> None:
@@ -79,31 +81,32 @@ class Documents:
         filtered = (*(field for field, _, _ in reading.where or []), *self.filtered_later)
         fields = None if reading.transform else self.fields
         is_plain = self.is_text and not (filtered or reading.transform)
-        self._wanted = Wanted(fields, filtered, reading.text_field if is_plain else None, self.vocabulary)
+        text_field = reading.text_field if is_plain else None
+        self._wanted = Wanted(fields, filtered, text_field, self.vocabulary, self.bounds_chunks)
 
     def open(self, unit: int, reader: Reader) -> Iterator[DocumentChunk]:
-        """Starts any remote read at once."""
+        """Give a unit's documents in chunks. Any remote read starts at once."""
         return (self.of_chunk(chunk, reader) for chunk in self.chunks(unit, reader))
 
-    def chunks(self, unit: int, reader: Reader, order: int = ORDER) -> Iterator[RawChunk]:
-        """Likewise, but the work on each chunk's records is left for `of_chunk`."""
+    def chunks(self, unit: int, reader: Reader) -> Iterator[RawChunk]:
+        """Give a unit's raw chunks, for `of_chunk` to turn into documents. Any remote read starts at once."""
         input_, inner = self.units.find(unit)
-        return _numbered(unit, input_, input_.open(inner, reader, self._wanted._replace(order=order)), reader)
+        return _numbered(unit, input_, input_.open(inner, reader, self._wanted), reader)
 
     def first_documents(self, count: int, reader: Reader) -> list[bytes | None]:
-        """What becomes of the corpus's first records. A fault is left for the reading itself to report."""
+        """Give the documents that the corpus's first records become. A fault is left for the reading to report."""
         input_ = self.units.inputs[0]
         documents: list[bytes | None] = []
         with suppress(Exception):
             chunk = next(input_.open(0, reader, self._wanted))
-            for record in chunk.parse(chunk.lines[:count]) if isinstance(chunk, Unparsed) else chunk[:count]:
+            for record in chunk._replace(items=chunk.items[:count]).parsed().items:
                 with suppress(BadRecord):
                     found = self._documents(record, input_, self._conditions) if isinstance(record, dict) else []
                     documents.append(b"".join(map(bytes, found)) if found else None)
         return documents
 
     def locate(self, origin: int, reader: Reader) -> tuple[str, str]:
-        """A document's file, and its place there."""
+        """Name a document's file, and its place there."""
         unit, index = divmod(origin, _UNIT_STRIDE)
         input_, inner = self.units.find(unit)
         return input_.name, input_.locate(inner, index, reader)
@@ -115,12 +118,11 @@ class Documents:
         origins = indices + raw.unit * _UNIT_STRIDE
         counts = Counter[str]()
         conditions = [*self._conditions, *(Condition(*condition) for condition in filters.where)]
-        documents = self._texts(chunk, raw.input, conditions)
-        if isinstance(chunk, TokenArrays):
-            documents = chunk
-            sizes = lengths_of(chunk) * (chunk[0].itemsize if chunk else 0)
-        elif documents is None or isinstance(documents, PartlyDone) or not (sizes := lengths_of(documents)).all():
-            documents, origins = self._one_by_one(documents or chunk, raw.input, origins, conditions, counts, reader)
+        documents = self._in_bulk(chunk, raw.input, conditions) if chunk.kind == "records" else chunk.items
+        if chunk.kind == "ids":
+            sizes = lengths_of(documents) * (documents[0].itemsize if documents else 0)
+        elif not (_are_documents(documents) and (sizes := lengths_of(documents)).all()):
+            documents, origins = self._one_by_one(documents, raw.input, origins, conditions, counts, reader)
             sizes = lengths_of(documents)
         counts["records"] += len(documents)
         if sizes.max(initial=0) > records.MAX_DOCUMENT_BYTES:
@@ -128,32 +130,28 @@ class Documents:
         return DocumentChunk(documents, sizes, origins, counts)
 
     def _own_records(self, raw: RawChunk, stripe: Stripe) -> tuple[Chunk, np.ndarray]:
-        """Those of the split and the stripe, and their indices in the unit."""
-        chunk = raw.records
-        items: Any = chunk.lines if isinstance(chunk, Unparsed) else chunk
-        indices = np.arange(raw.first, raw.first + len(items))
+        """Parse the chunk's records that are in the split and the stripe, and give their indices in the unit."""
+        chunk = raw.chunk
+        indices = np.arange(raw.first, raw.first + len(chunk.items))
         is_own = self.units.share(raw.unit, indices)
         if stripe != WHOLE:
             is_held = stripe.holds(chunk, raw.unit * _UNIT_STRIDE + raw.first)
             is_own = is_held if is_own is None else is_own & is_held
         if is_own is not None:
-            items = type(items)(map(items.__getitem__, is_own.nonzero()[0].tolist()))
+            chunk = chunk._replace(items=list(compress(chunk.items, is_own.tolist())))
             indices = indices[is_own]
-        return chunk.parse(items) if isinstance(chunk, Unparsed) else items, indices
+        return chunk.parsed(), indices
 
-    def _texts(self, chunk: Chunk, input_: Format, conditions: list[Condition]) -> list[bytes] | None:
-        """The quick way, for a chunk in which no record needs a closer look."""
-        if isinstance(chunk, Texts | TokenArrays):
-            return chunk
-        reading = self.reading
-        if conditions or reading.transform or self.to_documents is None:
-            return None
+    def _in_bulk(self, chunk: Chunk, input_: Format, conditions: list[Condition]) -> list[Any]:
+        """Turn records into documents the quick way. Those that need a closer look are given back as they are."""
+        if conditions or self.reading.transform or self.to_documents is None:
+            return chunk.items
         if input_.text_field != "text" or (input_.partition and not self.is_text):
-            return None
+            return chunk.items
         try:
-            return self.to_documents(chunk, reading.text_field)
+            return self.to_documents(chunk.items, self.reading.text_field) or chunk.items
         except KeyError, TypeError, AttributeError, UnicodeError, BadRecord:
-            return None
+            return chunk.items
 
     def _one_by_one(
         self,
@@ -209,7 +207,7 @@ class Documents:
         return [self._document(one, text, input_) for one in several]
 
     def _document(self, record: Record, text: Any, input_: Format) -> bytes:
-        """`text` is what the record had under that name before any transform."""
+        """Turn one record into a document. `text` is what its text field held before any transform."""
         field = self.reading.text_field
         # Shards that were made from another field may also hold one called "text", which is not their text.
         is_untouched = record.get("text") is text and text is not record.get(input_.text_field, text)
@@ -226,20 +224,24 @@ class Documents:
             log.warning("passing over %s: %s", ", ".join(self.locate(origin, reader)), shortened(str(error)))
 
 
-def _numbered(unit: int, input_: Format, chunks: Iterator[Chunk | Unparsed], reader: Reader) -> Iterator[RawChunk]:
+def _are_documents(items: list[Any]) -> bool:
+    return all(issubclass(kind, bytes | Composed) for kind in set(map(type, items)))
+
+
+def _numbered(unit: int, input_: Format, chunks: Iterator[Chunk], reader: Reader) -> Iterator[RawChunk]:
     first = 0
     try:
         for chunk in chunks:
             reader.check()
             yield RawChunk(chunk, input_, unit, first)
-            first += len(chunk.lines if isinstance(chunk, Unparsed) else chunk)
+            first += len(chunk.items)
     except (DataError, Missing) as error:
         error.unreadable = input_.name
         raise
 
 
 def check_mostly_good(counts: Counter[str], where: str, least_bad: int) -> None:
-    """Skipping is for the odd record. If most are bad, the settings or the files are wrong."""
+    """Raise if most records are bad: skipping is for the odd one, so the settings or the files must be wrong."""
     if counts["bad_records"] >= least_bad and 2 * counts["bad_records"] > counts["records"]:
         raise DataError(
             f"{counts['bad_records']:,} of {counts['records']:,} records read from {where} are bad, "

@@ -1,4 +1,4 @@
-"""Parquet and Arrow, through pyarrow, which is kept off its own threads so that nothing outlives a read."""
+"""Read Parquet and Arrow through pyarrow, which is kept off its own threads so that nothing outlives a read."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from streampack.core import tokenized
-from streampack.core.records import BadRecord, Record, Texts
+from streampack.core.records import BadRecord, Record
 from streampack.core.tokens import offsets_of
 from streampack.errors import import_extra
 from streampack.formats.base import CHUNK_BYTES, Chunk, FileFormat, Wanted
@@ -55,13 +55,12 @@ class _Columnar(FileFormat):
             batch.validate(full=True)
         except arrow.ArrowInvalid:
             batch.validate()
-            return [_record(batch.slice(row, 1)) for row in range(batch.num_rows)]
+            return Chunk([_record(batch.slice(row, 1)) for row in range(batch.num_rows)])
         if is_text and batch.schema.names == [wanted.text_field]:
-            return Texts(
-                column.view(arrow.binary() if column.type == arrow.string() else arrow.large_binary()).to_pylist()
-            )
+            binary = arrow.binary() if column.type == arrow.string() else arrow.large_binary()
+            return Chunk(column.view(binary).to_pylist(), "texts")
         columns = [_values(arrow, column) for column in batch.columns]
-        return [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
+        return Chunk([dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)])
 
 
 def _is_list(schema: Any, name: str) -> bool:
@@ -69,7 +68,7 @@ def _is_list(schema: Any, name: str) -> bool:
 
 
 def _values(arrow: Any, column: Any) -> list[Any]:
-    """Lists of integers, such as token ids, stay arrays."""
+    """Give a column as Python values, except that lists of integers, such as token ids, stay arrays."""
     is_list = arrow.types.is_list(column.type) or arrow.types.is_large_list(column.type)
     if is_list and arrow.types.is_integer(column.type.value_type) and not column.values.null_count:
         return list(column.to_numpy(zero_copy_only=False))
@@ -84,7 +83,7 @@ def _record(row: Any) -> Record | BadRecord:
 
 
 class Parquet(_Columnar):
-    """A unit is a run of row groups, or the whole file where files are too many to look into."""
+    """A Parquet file's unit is a run of row groups, or the whole file where files are too many to look into."""
 
     extensions = ("parquet", "pq")
     stored_name = "Parquet"
@@ -101,7 +100,7 @@ class Parquet(_Columnar):
 
     def _metadata(self, reader: Reader) -> Any:
         with self.reporting_damage(import_extra("pyarrow", "parquet").ArrowException):
-            return reader.remember(self, lambda: self._open(reader).metadata)
+            return reader.memo.get(self, lambda: self._open(reader).metadata)
 
     def divide(self, unit_bytes: int, reader: Reader | None) -> None:
         import_extra("pyarrow.parquet", "parquet")
@@ -132,7 +131,7 @@ class Parquet(_Columnar):
                 group = metadata.row_group(number)
                 rows_that_fit = 2 * CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size)
                 rows = int(np.clip(rows_that_fit, 1, _MOST_PARQUET_ROWS))
-                if rows > _CAREFUL_ROWS and wanted.order > 1 and _may_repeat(group):
+                if rows > _CAREFUL_ROWS and wanted.bounds_chunks and _may_repeat(group):
                     batches = _bounded(file.iter_batches(_CAREFUL_ROWS, [number], columns, use_threads=False), rows)
                 else:
                     batches = file.iter_batches(rows, [number], columns, use_threads=False)
@@ -147,7 +146,7 @@ class Parquet(_Columnar):
 
 
 def _may_repeat(group: Any) -> bool:
-    """Whether much of a row group is in dictionaries, which store a text once however often it comes."""
+    """Tell whether much of a row group is in dictionaries, which store a text once however often it comes."""
     dictionary_bytes = 0
     stored_bytes = 0
     for column in map(group.column, range(group.num_columns)):
@@ -159,7 +158,7 @@ def _may_repeat(group: Any) -> bool:
 
 
 def _bounded(small_batches: Iterable[Any], rows: int) -> Iterator[Any]:
-    """Batches of this many rows, or of fewer where those would hold too much text."""
+    """Join small batches into ones of this many rows, or of fewer where those would hold too much text."""
     arrow = import_extra("pyarrow", "parquet")
     held: list[Any] = []
     num_rows = num_bytes = 0
@@ -177,7 +176,7 @@ def _bounded(small_batches: Iterable[Any], rows: int) -> Iterator[Any]:
 
 
 def _text_bytes(arrow: Any, array: Any) -> int:
-    """Counted from the values, so that it is the same under every version of pyarrow."""
+    """Count an array's text from its values, so that the size is the same under every version of pyarrow."""
     if arrow.types.is_dictionary(array.type):
         return _text_bytes(arrow, array.dictionary_decode())
     if arrow.types.is_struct(array.type):
@@ -190,7 +189,7 @@ def _text_bytes(arrow: Any, array: Any) -> int:
 
 
 def _read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
-    """A small row group is read at once: its open reader would take several times the memory of its rows."""
+    """Read a small row group at once, since its open reader would take several times the memory of its rows."""
     waiting: deque[Any] = deque()
     num_bytes = 0
     for batch in batches:
@@ -205,7 +204,7 @@ def _read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
 
 
 class Arrow(_Columnar):
-    """Arrow's streaming form, which `datasets` saves, and its file form."""
+    """This format reads Arrow's streaming form, which `datasets` saves, and its file form."""
 
     extensions = ("arrow", "feather")
     stored_name = "Arrow"

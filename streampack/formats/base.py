@@ -1,4 +1,4 @@
-"""What a format is: a file in units that can be read alone, each as a series of chunks of records.
+"""A format divides a file into units that can be read alone, and gives each as a series of chunks of records.
 
 Chunks are cut by content, never by how the bytes happened to arrive. Saved cursors count on that.
 """
@@ -7,37 +7,43 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import IO, NamedTuple, cast
+from typing import IO, Any, Literal, NamedTuple, cast
 
 from isal import isal_zlib
 
 from streampack.config import Reading
 from streampack.core import keyed, naming
-from streampack.core.records import BadRecord, Record, Texts, TokenArrays
+from streampack.core.records import BadRecord, Record
 from streampack.errors import DataError
 from streampack.formats.compression import DAMAGE, MAGIC_BYTES, Compression, found_compression, named_compression
 from streampack.storage import ByteStream, File, Reader
 
 CHUNK_BYTES = 256 << 10
-ORDER = 3  # counts the changes to how a stream is ordered; a state keeps the one that it began with
 _INFLATION = 3  # about how much larger text is than its compressed form
 _SAMPLE_BYTES = 4 << 10
 _READ_WHOLE_BYTES = 64 << 10
 _CHECKSUM_READ_BYTES = 1 << 20
 
-# None stands for a line that holds no record, so that positions in a chunk stay line numbers.
-Chunk = Texts | TokenArrays | list[Record | BadRecord | None]
 
+class Chunk(NamedTuple):
+    """A chunk is some consecutive records of a unit, in the form that its `kind` names.
 
-class Unparsed(NamedTuple):
-    """In place of a chunk, so that records which are passed over, or are another lane's, cost no parsing."""
+    - "records" are dicts. A `BadRecord` stands for one that cannot be read, and None for a line that holds none.
+    - "texts" are valid UTF-8, given where nothing else of the records is wanted.
+    - "ids" are memoryviews of token ids, all inside the vocabulary.
+    - "lines" are yet to go through `parse`, so that those which a lane passes over cost it nothing.
+    """
 
-    lines: list[bytes]
-    parse: Callable[[list[bytes]], Chunk]
+    items: list[Any]
+    kind: Literal["records", "texts", "ids", "lines"] = "records"
+    parse: Callable[[list[bytes]], Chunk] | None = None
+
+    def parsed(self) -> Chunk:
+        return self.parse(self.items) if self.parse else self
 
 
 class Vocabulary(NamedTuple):
-    """What a reader of token ids must know."""
+    """A reader of token ids needs these facts about the tokenizer."""
 
     size: int
     bos: int | None
@@ -46,22 +52,17 @@ class Vocabulary(NamedTuple):
 
 
 class Wanted(NamedTuple):
-    """What the reader of a unit will use, so that a format can save itself the rest."""
+    """This says what will be used of a unit's records, so that a format can save itself the rest."""
 
     fields: tuple[str, ...] | None  # a format may leave the others out; None asks for all
     filtered: tuple[str, ...]  # the further fields that `where` looks at
-    text_field: str | None  # set if this text is all that is needed, so that `Texts` will do
+    text_field: str | None  # set if this text is all that is needed, so that a chunk of "texts" will do
     vocabulary: Vocabulary | None = None
-    order: int = ORDER
-
-    @property
-    def takes_utf8(self) -> bool:
-        """Whether `text` is the field to tokenize, and nothing else will look at it, so that `Undecoded` will do."""
-        return self.fields is not None and self.fields[0] == "text" and not self.filtered
+    bounds_chunks: bool = True  # whether Parquet's chunks are cut by their text, and not only by their rows
 
 
 class Format(ABC):
-    """One input of a source: a file, a shard, or records in memory."""
+    """An instance is one input of a source: a file, a shard, or records in memory."""
 
     name: str
     file: File | None = None
@@ -78,7 +79,7 @@ class Format(ABC):
 
     @property
     def identity(self) -> Hashable:
-        """The same for every path that leads to it."""
+        """An input's identity is the same for every path that leads to it."""
         return self.name, self.version
 
     @property
@@ -87,11 +88,11 @@ class Format(ABC):
 
     @cached_property
     def partition(self) -> Mapping[str, str | None]:
-        """The fields that its folders' names give to all its records."""
+        """The names of an input's folders, such as `lang=en`, give these fields to all its records."""
         return naming.partition_fields(self.name.partition("::")[0])
 
     @abstractmethod
-    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk | Unparsed]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         """Start any remote read now, and do the rest of the work when iterated."""
 
     def divide(self, unit_bytes: int, reader: Reader | None) -> None:  # noqa: B027
@@ -101,30 +102,30 @@ class Format(ABC):
         return [self.text_bytes / self.num_units] * self.num_units
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
-        """Where a unit's record is, in the terms of someone who has the file open."""
+        """Say where a unit's record is, in the terms of someone who has the file open."""
         return f"{self.record_word} {index + 1:,}"
 
     @abstractmethod
     def fingerprint(self, reader: Reader | None) -> object:
-        """The same for a moved or copied input. `reader` is given if its content may be sampled."""
+        """Give a value that stays the same if the input is moved or copied. With a `reader`, sample its content."""
 
     @property
     def checksum_bytes(self) -> int | None:
-        """What `checksum` would read; None if it is not to be asked."""
+        """This is how many bytes `checksum` would read, or None if the input offers no checksum."""
         return None
 
     def checksum(self, reader: Reader) -> int:
-        """Of all its content, of which `fingerprint` has seen only samples."""
+        """Compute a checksum of the input's whole content, of which `fingerprint` has seen only samples."""
         raise NotImplementedError
 
     @property
     def version(self) -> object | None:
-        """Changes with any change of its content; None if that cannot be told."""
+        """An input's version changes whenever its content does. It is None if that cannot be told."""
         return None
 
 
 class FileFormat(Format):
-    """A file as some other tool wrote it."""
+    """A subclass reads one kind of file that other tools write."""
 
     gains_from_sharding = True
     file: File
@@ -142,7 +143,7 @@ class FileFormat(Format):
 
     @property
     def is_seekable(self) -> bool:
-        """Whether a byte can be reached without decompressing those before it."""
+        """This is true if a byte can be reached without decompressing those before it."""
         return not (self.compression or self.file.store.is_archive)
 
     @property
@@ -181,12 +182,12 @@ class FileFormat(Format):
 
 
 class SequentialFormat(FileFormat):
-    """A format that is read from its start, through a decompressor if its name asks for one."""
+    """A sequential format is read from its start, through a decompressor if the file's name asks for one."""
 
-    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk | Unparsed]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         return self._read(ByteStream(reader, self.file, 0, self.file.size), wanted, reader)
 
-    def _read(self, stream: ByteStream, wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]:
+    def _read(self, stream: ByteStream, wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         with self.reporting_damage():
             yield from self.parse(self.decompressed(stream), wanted, reader)
 
@@ -209,7 +210,7 @@ class SequentialFormat(FileFormat):
         return DataError(f"{self.name} is compressed: end its name, or `format`, with .{found.extension}")
 
     @abstractmethod
-    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]: ...
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]: ...
 
 
 def chunked(sized_records: Iterable[tuple[Record | BadRecord | None, int]]) -> Iterator[Chunk]:
@@ -219,7 +220,7 @@ def chunked(sized_records: Iterable[tuple[Record | BadRecord | None, int]]) -> I
         chunk.append(record)
         num_bytes += size + 1
         if num_bytes >= CHUNK_BYTES:
-            yield chunk
+            yield Chunk(chunk)
             chunk, num_bytes = [], 0
     if chunk:
-        yield chunk
+        yield Chunk(chunk)

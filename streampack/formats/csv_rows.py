@@ -1,4 +1,4 @@
-"""The rows of a CSV file. Python's reader looks at each character, so quoted cells are cut out before it could."""
+"""Split CSV into rows. Python's reader looks at each character, so cutting out quoted cells is much quicker."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ _QUOTE = b'"'
 
 
 class Escaped(list[str]):
-    """A row that may hold bytes that are not UTF-8. They are carried along, so that the error can name the row."""
+    """This row may hold bytes that are not UTF-8. They are carried along, so that the error can name the row."""
 
 
 def lines_of(pieces: Iterable[bytes]) -> Iterator[str]:
@@ -21,7 +21,7 @@ def lines_of(pieces: Iterable[bytes]) -> Iterator[str]:
 
 
 def rows_of(pieces: Iterator[bytes], separator: str, is_spaced: bool) -> Iterator[list[str]]:
-    """`pieces` end at line ends. From the first that is not plainly regular on, Python's reader takes over."""
+    """Give the rows of pieces that end at line ends. Python's reader takes over at the first irregular piece."""
     inside_cell = f"[^{re.escape(separator)}\\r\\n]"
     stray_quote = re.compile(f'"(?:{inside_cell}|(?<={inside_cell}"))')
     held: list[bytes] = []
@@ -43,7 +43,7 @@ def rows_of(pieces: Iterator[bytes], separator: str, is_spaced: bool) -> Iterato
 
 
 def _whole_rows(data: bytes, separator: str, stray_quote: re.Pattern[str]) -> tuple[list[list[str]], bytes] | None:
-    """And the bytes after them. None unless it is UTF-8 in which quotes only enclose whole cells."""
+    """Give the whole rows and the bytes after them, or None unless it is UTF-8 whose quotes enclose whole cells."""
     parts = data.split(_QUOTE)
     # Every second part lies outside the quotes. An empty one is between the two that stand for one quote.
     outside = [0, *compress(range(2, len(parts), 2), parts[2::2])]

@@ -1,4 +1,4 @@
-"""A format that the user wrote."""
+"""Read files through a format that the user wrote."""
 
 import io
 from collections.abc import Iterator, Mapping
@@ -14,8 +14,8 @@ from streampack.storage import ByteStream, File, Reader
 _SMALL_VALUE_BYTES = 8
 
 
-class Custom(SequentialFormat):
-    """Gives a CustomFormat each file, and cuts its records into chunks."""
+class CustomFile(SequentialFormat):
+    """This hands one file to the user's CustomFormat, and cuts its records into chunks."""
 
     def __init__(self, file: File, reading: Reading) -> None:
         super().__init__(file, reading)
@@ -23,7 +23,7 @@ class Custom(SequentialFormat):
 
     @property
     def version(self) -> None:
-        """Nothing shows that its code is what it was."""
+        """A custom file has no version, because nothing shows that the user's code is what it was."""
 
     def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         file = io.BufferedReader(stream) if isinstance(stream, ByteStream) else stream

@@ -1,4 +1,4 @@
-"""HDF5 files of token ids: one example in each row of `input_ids`, with its masks beside it."""
+"""Read HDF5 files of token ids, which have one example in each row of `input_ids`, and its masks beside it."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ _FIELDS = {
 
 
 class Hdf5(FileFormat):
-    """A record is a row of each array."""
+    """An HDF5 file's record is a row of each array."""
 
     extensions = ("hdf5", "h5")
     stored_name = "Hdf5"
@@ -37,4 +37,4 @@ class Hdf5(FileFormat):
             rows = max(1, CHUNK_BYTES // (4 * (ids.shape[1] if ids.ndim > 1 else 512)))
             for start in range(0, len(ids), rows):
                 values = [array[start : start + rows] for array in columns.values()]
-                yield [dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)]
+                yield Chunk([dict(zip(columns, row, strict=True)) for row in zip(*values, strict=True)])

@@ -1,4 +1,4 @@
-"""What the formats with one record a line share: decoding, and units that are byte ranges."""
+"""The formats with one record a line share this decoding, and units that are byte ranges."""
 
 import codecs
 import io
@@ -9,7 +9,7 @@ from typing import IO
 
 from streampack.core import records
 from streampack.errors import DataError
-from streampack.formats.base import CHUNK_BYTES, Chunk, SequentialFormat, Unparsed, Wanted
+from streampack.formats.base import CHUNK_BYTES, Chunk, SequentialFormat, Wanted
 from streampack.formats.compression import found_compression
 from streampack.storage import ByteStream, Reader
 
@@ -18,18 +18,18 @@ _USUAL_LINE_BYTES = 8 << 10
 
 
 class TextFormat(SequentialFormat):
-    """A format whose whole file is text in the source's `encoding`."""
+    """A text format's whole file is text in the source's `encoding`."""
 
     @property
     def is_utf8(self) -> bool:
         return codecs.lookup(self.reading.encoding).name in ("utf-8", "utf-8-sig")
 
     def as_utf8(self, stream: IO[bytes]) -> IO[bytes]:
-        """Bytes that claim to be UTF-8 are passed on unchecked, so that an error can name its record."""
+        """Give a stream as UTF-8. One that claims to be so passes unchecked, so that an error can name its record."""
         return stream if self.is_utf8 else io.BufferedReader(_Recoded(stream, self))
 
     def pieces(self, stream: IO[bytes]) -> Iterator[bytes]:
-        """The file as UTF-8, in pieces that end at line ends."""
+        """Give the file as UTF-8, in pieces that end at line ends."""
         stream = self.as_utf8(stream)
         return self.whole_pieces(stream, self.checked_start(stream.read(CHUNK_BYTES)))
 
@@ -47,7 +47,7 @@ class TextFormat(SequentialFormat):
         return piece + rest
 
     def checked_start(self, piece: bytes) -> bytes:
-        """The file's first piece without its byte order mark, if it starts as this format should."""
+        """Give the file's first piece without its byte order mark, if it starts as this format should."""
         if piece.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise DataError(f'{self.name} is UTF-16, not UTF-8: set `encoding` to "utf-16"')
         if found := found_compression(piece):
@@ -56,7 +56,7 @@ class TextFormat(SequentialFormat):
 
 
 class _Recoded(io.RawIOBase):
-    """Another encoding as UTF-8."""
+    """This stream turns another encoding into UTF-8."""
 
     def __init__(self, stream: IO[bytes], file: TextFormat) -> None:
         self._stream, self._file, self._rest = stream, file, memoryview(b"")
@@ -79,7 +79,7 @@ class _Recoded(io.RawIOBase):
 
 
 class LineFormat(TextFormat):
-    """Uncompressed, it divides into byte ranges. A line belongs to the range in which it starts."""
+    """An uncompressed file of lines divides into byte ranges. A line belongs to the range in which it starts."""
 
     @abstractmethod
     def parse_lines(self, lines: list[bytes], wanted: Wanted) -> Chunk: ...
@@ -92,7 +92,7 @@ class LineFormat(TextFormat):
     def _start(self, unit: int) -> int:
         return self.file.size * unit // self.num_units
 
-    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk | Unparsed]:
+    def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         if self.num_units == 1:
             return super().open(unit, reader, wanted)
         return (self.parse_piece(piece, wanted) for piece in self._pieces_of(unit, reader))
@@ -111,17 +111,17 @@ class LineFormat(TextFormat):
             yield self.checked_start(piece) if is_first else piece
             is_first = False
 
-    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk | Unparsed]:
+    def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         return (self.parse_piece(piece, wanted) for piece in self.pieces(stream))
 
-    def parse_piece(self, piece: bytes, wanted: Wanted) -> Chunk | Unparsed:
-        return Unparsed(split_lines(piece), partial(self.parse_lines, wanted=wanted))
+    def parse_piece(self, piece: bytes, wanted: Wanted) -> Chunk:
+        return Chunk(split_lines(piece), "lines", partial(self.parse_lines, wanted=wanted))
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         start = self._start(unit)
         if start > _MOST_COUNTED_BYTES:
             return f"line {index + 1:,} of those that start at or after byte {start:,}"
-        counts = reader.remember((self, "lines"), dict[int, int])  # by unit, as far as they have been needed
+        counts = reader.memo.get((self, "lines"), dict[int, int])  # by unit, as far as they have been needed
         for earlier in set(range(unit)) - counts.keys():
             counts[earlier] = sum(len(split_lines(piece)) for piece in self._pieces_of(earlier, reader))
         return f"line {sum(counts[earlier] for earlier in range(unit)) + index + 1:,}"

@@ -1,10 +1,10 @@
-"""streampack's own shards. A unit is a block, which one ranged read fetches."""
+"""Read streampack's own shards. A unit is a block, which one ranged read fetches."""
 
 from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
 
-from streampack.core.records import Record, Texts, Undecoded
+from streampack.core.records import Record
 from streampack.formats.base import Chunk, Format, Wanted
 from streampack.shards.blocks import Block
 from streampack.shards.frames import SeekTable, table_bytes
@@ -13,13 +13,12 @@ from streampack.storage import File, Reader, Store
 
 
 class Shard(Format):
-    """One shard of a corpus that has a manifest."""
+    """This input is one shard of a corpus that has a manifest."""
 
     file: File
     has_even_units = True
 
     def __init__(self, store: Store, folder: str, entry: ShardEntry, text_field: str, real_folder: str) -> None:
-        """`real_folder` is the same for every path that leads to the folder."""
         self.file = File(store, store.join(folder, entry.name), entry.num_bytes, None)
         self.entry, self.text_field = entry, text_field
         self._folder = real_folder
@@ -34,12 +33,7 @@ class Shard(Format):
         return self._folder, self.entry.name
 
     def open(self, unit: int, reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
-        table = reader.remembered(self)
-        if table is None:
-            return self._read(unit, reader.ahead(self.file, lambda: self._fetch(unit, reader)), wanted)
-        start, stop = table.span(unit)
-        frame = reader.read_ahead(self.file, start, stop, self.entry.sha256)
-        return self._read(unit, lambda: (table, frame()), wanted)
+        return self._read(unit, reader.ahead(self.file, lambda: self._fetch(unit, reader)), wanted)
 
     def seek_table(self, data: bytes) -> SeekTable:
         return SeekTable(data, self.entry.table_crc32, self.name, self.entry.name.endswith(".zst"))
@@ -47,7 +41,7 @@ class Shard(Format):
     def _fetch(self, unit: int, reader: Reader) -> tuple[SeekTable, bytes]:
         file, identity = self.file, self.entry.sha256
         start = file.size - table_bytes(self.num_units)
-        table = reader.remember(self, lambda: self.seek_table(reader.read(file, start, file.size, identity)))
+        table = reader.memo.get(self, lambda: self.seek_table(reader.read(file, start, file.size, identity)))
         return table, reader.read(file, *table.span(unit), identity)
 
     def _read(self, unit: int, fetch: Callable[[], tuple[SeekTable, bytes]], wanted: Wanted) -> Iterator[Chunk]:
@@ -55,19 +49,14 @@ class Shard(Format):
         block = Block(table.open_frame(unit, frame))
         texts = block.texts()
         if wanted.text_field in ("text", self.text_field) and all(texts):
-            yield Texts(texts)
+            yield Chunk(texts, "texts")
             return
-        records: list[Record] = msgspec.json.decode(block.all_fields())
-        if wanted.takes_utf8 and self.text_field == "text" and all(texts):
-            for record, text in zip(records, texts, strict=True):
-                record["text"] = text
-            yield Undecoded(records)
-            return
+        records: list[Record] = msgspec.json.decode(b"[%b]" % b",".join(block.fields()))
         for record, text in zip(records, texts, strict=True):
             if text:
                 record[self.text_field] = text.decode()
                 record.setdefault("text", record[self.text_field])
-        yield list(records)
+        yield Chunk(records)
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         table, frame = self._fetch(unit, reader)

@@ -1,4 +1,4 @@
-"""CSV and TSV. The header is the first row that names the text field, under the separator that makes it so."""
+"""Read CSV and TSV. The header is the first row that names the text field, under the separator that makes it so."""
 
 import csv
 import re
@@ -84,7 +84,7 @@ class Table(TextFormat):
 
 
 def _head(pieces: Iterator[bytes]) -> tuple[list[str], bytes]:
-    """The lines among which the header must be, if any has text; and all that was read for them."""
+    """Give the lines among which the header must be, if any has text, and all the bytes that were read for them."""
     head: list[str] = []
     read = []
     num_left = _MOST_TITLE_ROWS

@@ -1,11 +1,10 @@
-"""A tar's members, in order.
+"""Read a tar's members, in order.
 
 tarfile ends quietly at a cut or damaged header and keeps every header that it has read, so this reads
 the headers itself, and requires the end-of-archive mark.
 """
 
 import re
-import zlib
 from collections.abc import Iterator
 from typing import IO, NamedTuple
 
@@ -54,7 +53,10 @@ def members(stream: IO[bytes], tar_name: str) -> Iterator[Member]:
 
 
 def _headers(stream: IO[bytes]) -> Iterator[bytes]:
-    """Reading to the very end checks the compressor's checksum, and finds archives joined by `cat`."""
+    """Give a tar's headers.
+
+    Reading to the very end checks the compressor's checksum, and finds tars joined by `cat`.
+    """
     blanks = 0
     while header := _read_exactly(stream, _BLOCK_BYTES) if blanks < 2 else stream.read(_BLOCK_BYTES):
         if header == _BLANK:
@@ -70,7 +72,7 @@ def _checked_size(header: bytes, override: bytes | None) -> int:
     stated = header[_CHECKSUM]
     try:
         # The checksum counts its own field as spaces.
-        if _number(stated) == _sum(header) - sum(stated) + len(stated) * ord(" "):
+        if _number(stated) == sum(header) - sum(stated) + len(stated) * ord(" "):
             return int(override) if override else _number(header[_SIZE])
     except ValueError:
         pass
@@ -97,8 +99,3 @@ def _read_exactly(stream: IO[bytes], size: int) -> bytes:
     if len(data) < size:
         raise EOFError("the tar has no end-of-archive mark")
     return data
-
-
-def _sum(header: bytes) -> int:
-    """Adler-32 is one plus the bytes' sum, modulo more than half a header can reach; `sum` is far slower."""
-    return (zlib.adler32(header[:256]) & 0xFFFF) + (zlib.adler32(header[256:]) & 0xFFFF) - 2

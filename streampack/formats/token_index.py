@@ -1,4 +1,4 @@
-"""Where a token file's documents start, by Megatron's or datatrove's index. Neither is ever read whole."""
+"""Find where a token file's documents start, by Megatron's or datatrove's index. Neither is ever read whole."""
 
 import struct
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ _MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 class _Column:
-    """An array inside a file."""
+    """A column is an array inside a file, which is read a page at a time."""
 
     def __init__(self, file: File, offset: int, count: int, dtype: str, reader: Reader) -> None:
         self._file = file
@@ -31,8 +31,7 @@ class _Column:
             stop = min(start + _PAGE * self._dtype.itemsize, self.stop_byte)
             return np.frombuffer(self._reader.read(self._file, start, stop), self._dtype).astype(np.int64)
 
-        page = self._reader.remembered((self, number))
-        return self._reader.remember((self, number), read) if page is None else page
+        return self._reader.memo.get((self, number), read)
 
     def at(self, index: int) -> int:
         return int(self._page(index // _PAGE).item(index % _PAGE))
@@ -40,14 +39,11 @@ class _Column:
     def between(self, start: int, stop: int) -> np.ndarray:
         if start >= stop:
             return np.empty(0, np.int64)
-        number, first = divmod(start, _PAGE)
-        if first + stop - start <= _PAGE:
-            return self._page(number)[first : first + stop - start]
-        firsts = range(start - first, stop, _PAGE)
+        firsts = range(start - start % _PAGE, stop, _PAGE)
         return np.concatenate([self._page(first // _PAGE)[max(0, start - first) : stop - first] for first in firsts])
 
     def search(self, value: int, largest: int) -> int:
-        """The first index with at least `value`, in a sorted column. Interpolating takes two or three reads."""
+        """Find the first index with at least `value`, in a sorted column. Interpolating takes two or three reads."""
         low, high = 0, self.count
         low_value, high_value = 0, largest
         num_tries = 0
@@ -73,8 +69,8 @@ def _ever_falls(values: np.ndarray) -> bool:
     return bool(np.count_nonzero(values[1:] < values[:-1]))
 
 
-class Index(ABC):
-    """Of the token file `data`."""
+class TokenIndex(ABC):
+    """An index says where the documents of one token file start."""
 
     dtype: np.dtype
 
@@ -86,7 +82,7 @@ class Index(ABC):
     def _edges(self, start: int, stop: int) -> np.ndarray: ...
 
     def edges(self, start: int, stop: int) -> np.ndarray:
-        """In tokens: the start of each document that starts in this range, and the end of the last."""
+        """Give the token at which each document in this range starts, and then the end of the last."""
         edges = self._edges(start, stop)
         is_inside = start <= edges[0] and edges[-1] * self.dtype.itemsize <= self._data.size
         if not is_inside or _ever_falls(edges):
@@ -97,8 +93,8 @@ class Index(ABC):
         return DataError(f"{self._data.name} disagrees with its index {self.file.name}: {cause}. Restore both.")
 
 
-class MegatronIndex(Index):
-    """It lists sequences by their lengths and byte offsets, and documents by their first sequences."""
+class MegatronIndex(TokenIndex):
+    """Megatron's index lists sequences by their lengths and byte offsets, and documents by their first sequences."""
 
     def __init__(self, file: File, data: File, reader: Reader) -> None:
         super().__init__(file, data)
@@ -144,8 +140,8 @@ class MegatronIndex(Index):
         return offsets[firsts - first] // width
 
 
-class DatatroveIndex(Index):
-    """It lists each document's end, in tokens. So the last one and the file's size give a token's width."""
+class DatatroveIndex(TokenIndex):
+    """datatrove's index lists each document's end, in tokens. The last one and the file's size give a token's width."""
 
     def __init__(self, file: File, data: File, reader: Reader) -> None:
         super().__init__(file, data)

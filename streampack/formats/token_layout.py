@@ -1,4 +1,4 @@
-"""What a token file holds, as its header, the files beside it or `dtype` say. Nothing is guessed."""
+"""Find what a token file holds, as its header, the files beside it or `dtype` say. Nothing is guessed."""
 
 import io
 import struct
@@ -8,7 +8,7 @@ import numpy as np
 
 from streampack.errors import ConfigError, DataError, Missing
 from streampack.formats.compression import MAGIC_BYTES, found_compression
-from streampack.formats.token_index import DatatroveIndex, Index, MegatronIndex
+from streampack.formats.token_index import DatatroveIndex, MegatronIndex, TokenIndex
 from streampack.storage import File, Reader
 
 _HEAD_BYTES = 16 << 10
@@ -22,7 +22,7 @@ _LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 class Layout:
     dtype: np.dtype
     offset: int = 0  # of the first token
-    index: Index | None = None
+    index: TokenIndex | None = None
     losses: File | None = None  # datatrove's: a byte for each token, 0 where it has no loss
 
     @property
@@ -31,7 +31,7 @@ class Layout:
 
 
 def beside(file: File, ending: str, instead_of: str = "") -> File | None:
-    """The file whose name has this ending, if there is one. A signed URL has no neighbours."""
+    """Find the file whose name has this ending, if there is one. A signed URL has no neighbours."""
     if file.store.is_http and "?" in file.path:
         return None
     stem = file.path[: len(file.path) - len(instead_of)]
@@ -89,7 +89,7 @@ def _counted(file: File, layout: Layout, num_tokens: int) -> Layout:
 
 def _from_index(file: File, reader: Reader) -> Layout | None:
     name = file.base_name.lower()
-    index: Index
+    index: TokenIndex
     if name.endswith(".bin") and (found := beside(file, ".idx", instead_of=".bin")):
         index = MegatronIndex(found, file, reader)
     elif name.endswith(".ds") and (found := beside(file, ".index")):
@@ -115,7 +115,7 @@ def _flat(file: File, head: bytes, given: str | None) -> Layout:
 
 
 def _refuse_wider(file: File, first_ids: np.ndarray) -> None:
-    """Read at half their width, ids stay inside the vocabulary, and every other one is all but 0."""
+    """Refuse ids that are read at half their width. They stay inside the vocabulary, but every other one is near 0."""
     high_halves, low_halves = first_ids[1::2], first_ids[::2]
     if len(high_halves) >= 16 and high_halves.max() < 8 <= np.median(low_halves):
         raise DataError(

@@ -1,4 +1,4 @@
-"""Files of token ids, end to end. A unit is a range, and has the documents that start in it."""
+"""Read files of token ids, end to end. A unit is a range, and has the documents that start in it."""
 
 from collections.abc import Callable, Iterator
 from itertools import pairwise
@@ -8,7 +8,6 @@ import numpy as np
 
 from streampack.config import Reading
 from streampack.core import keyed, records
-from streampack.core.records import TokenArrays
 from streampack.core.tokens import distinct
 from streampack.errors import ConfigError, DataError
 from streampack.formats.base import CHUNK_BYTES, Chunk, FileFormat, Vocabulary, Wanted
@@ -29,7 +28,7 @@ class _Documents(NamedTuple):
 
 
 class TokenFile(FileFormat):
-    """Megatron's, datatrove's and NumPy's, and flat ones as nanoGPT, llm.c and OLMo write them."""
+    """This format reads Megatron's, datatrove's and NumPy's files, and flat ones as nanoGPT, llm.c and OLMo write."""
 
     extensions = ("bin", "idx", "ds", "npy")
     stored_name = "TokenFile"
@@ -44,7 +43,7 @@ class TokenFile(FileFormat):
         self._vocabulary: Vocabulary | None = None
 
     def _layout(self, reader: Reader) -> Layout:
-        return reader.remember(self, lambda: find_layout(self.file, self.reading.dtype, reader))
+        return reader.memo.get(self, lambda: find_layout(self.file, self.reading.dtype, reader))
 
     def fingerprint(self, reader: Reader | None) -> object:
         if reader is None:
@@ -74,12 +73,12 @@ class TokenFile(FileFormat):
         losses = self._layout(reader).losses
         has_loss = np.frombuffer(reader.read(losses, int(edges[0]), int(edges[-1])), np.uint8) if losses else None
         if has_loss is not None and not has_loss.all():
-            yield [{"input_ids": ids[start:stop], "loss_mask": has_loss[start:stop]} for start, stop in spans]
+            yield Chunk([{"input_ids": ids[start:stop], "loss_mask": has_loss[start:stop]} for start, stop in spans])
         elif wanted.text_field in ("text", "input_ids"):
             view = ids.data  # which is sliced far sooner than an array
-            yield TokenArrays([view[start:stop] for start, stop in spans])
+            yield Chunk([view[start:stop] for start, stop in spans], "ids")
         else:
-            yield [{"input_ids": ids[start:stop]} for start, stop in spans]
+            yield Chunk([{"input_ids": ids[start:stop]} for start, stop in spans])
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         assert self._vocabulary
@@ -99,7 +98,7 @@ class TokenFile(FileFormat):
 
 
 class _Tokens:
-    """A token file while one of its units is read."""
+    """This stands for a token file while one of its units is read."""
 
     def __init__(self, file: File, layout: Layout, num_units: int, vocabulary: Vocabulary, reader: Reader) -> None:
         self.layout = layout
@@ -132,7 +131,10 @@ class _Tokens:
         return _Documents(self._between(int(edges[0]), int(edges[-1])), edges)
 
     def _starts_in(self, ids: np.ndarray, first: int) -> np.ndarray:
-        """After each EOS, and at each BOS. `ids` start at token `first`, which only tells of the one after it."""
+        """Find where documents start: after each EOS, and at each BOS.
+
+        `ids` begin at token `first`, which is looked at only to tell about the one after it.
+        """
         eos, bos = self._vocabulary.eos, self._vocabulary.bos
         is_start = ids[:-1] == eos if eos is not None else np.zeros(max(0, len(ids) - 1), bool)
         if bos not in (None, eos):
@@ -160,7 +162,7 @@ class _Tokens:
         return _Documents(ids[edges[0] - first : end - first], edges)
 
     def _end_of_last(self, unit: int, found: int | None) -> int:
-        """Of a unit's last document. `found` is the next start, if that has been seen."""
+        """Find where a unit's last document ends. `found` is the next document's start, if that has been seen."""
         stop = self._start_of(unit + 1)
         if self._vocabulary.adds_eos:
             return self._next_start(stop, self._count) if found is None else int(found)
@@ -169,7 +171,7 @@ class _Tokens:
         return end if end < next_stop else stop
 
     def _next_start(self, token: int, limit: int) -> int:
-        """From `token` on; `limit` if there is none before it."""
+        """Find the first start of a document from `token` on, or give `limit` if there is none before it."""
         at, size = max(0, token - 1), 8 * _OVERHANG_TOKENS
         while at + 1 < limit:
             if (at - token) * self.layout.dtype.itemsize > records.MAX_DOCUMENT_BYTES:
@@ -182,14 +184,14 @@ class _Tokens:
         return limit
 
     def _require_some_eos(self) -> None:
-        """A file that was made with another EOS would be one endless document."""
+        """Refuse a file that was made with another EOS, which would be one endless document."""
 
         def has_some() -> bool:
             limit = min(self._count, _PROBED_TOKENS)
             return self._next_start(1, limit) < limit or self._between(limit - 1, limit)[0] == eos
 
         eos = self._vocabulary.eos
-        if self._vocabulary.adds_eos and not self._reader.remember((self._file, "has an EOS"), has_some):
+        if self._vocabulary.adds_eos and not self._reader.memo.get((self._file, "has an EOS"), has_some):
             raise DataError(
                 f"{self._file.name} has no index, and no EOS ({eos}) among its first tokens. Set `eos` to the id "
                 "that ends its documents, or to false if it has none. Check the tokenizer and `dtype` too."
@@ -197,7 +199,7 @@ class _Tokens:
 
 
 def _indexed_by(file: File) -> File:
-    """The `.bin` of a Megatron `.idx`; any other file as it is."""
+    """Give the `.bin` of a Megatron `.idx`, and any other file as it is."""
     if not file.base_name.lower().endswith(".idx"):
         return file
     data = beside(file, ".bin", instead_of=".idx")

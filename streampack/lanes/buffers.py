@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from functools import partial
-from itertools import islice, pairwise, repeat
+from itertools import islice, repeat
 
 import numpy as np
 
@@ -21,22 +21,21 @@ _LEAST_CHUNK_BYTES = 4 << 10  # what a chunk counts for at least, so that a stri
 
 
 class Filling:
-    """A group's units while they fill buffers, `width` at a time, a chunk from each in rotation."""
+    """A filling reads a group's units into buffers, `width` units at a time, taking a chunk from each in rotation."""
 
     def __init__(
-        self, source: Source, epoch: int, units: list[int], width: int, stripe: Stripe, order: int, reader: Reader
+        self, source: Source, epoch: int, units: list[int], width: int, stripe: Stripe, reader: Reader
     ) -> None:
         self._source = source
         self._epoch = epoch
         self._units = units
         self._width = width
         self._stripe = stripe
-        self._order = order
         self._reader = reader
         self._seen = Counter[str]()
 
     def begin(self, given: tuple[int, ...], filters: Filters) -> None:
-        """Start the remote reads. Each unit has `given` that many chunks to earlier buffers."""
+        """Start the remote reads. `given` says how many chunks each unit has given to earlier buffers."""
         self._filters = filters
         self._passed = given or (0,) * len(self._units)
         self._given = [0] * len(self._units)
@@ -56,7 +55,7 @@ class Filling:
 
         if is_excluded():  # it keeps the turns that it has had, so that the others stay in place
             return repeat((place, None), self._passed[place])
-        open_unit = partial(documents.chunks, unit, self._reader, self._order)
+        open_unit = partial(documents.chunks, unit, self._reader)
         if self._stripe == WHOLE:
             return follow(open_unit())
         return follow(shared_chunks((self._reader, id(documents), self._epoch, unit), open_unit))
@@ -67,7 +66,10 @@ class Filling:
         return tuple(given) if any(given) else ()
 
     def fill(self, buffer_bytes: int, filters: Filters) -> DocumentChunk | None:
-        """The next buffer. There is always a first, even if it is empty."""
+        """Fill the group's next buffer, or give None at its end.
+
+        There is always a first buffer, even if it is empty.
+        """
         source = self._source
         if not self._is_in_place:
             for place, _ in islice(self._chunks, sum(self._passed)):  # which are neither parsed nor transformed
@@ -101,26 +103,23 @@ def shuffle(buffer: DocumentChunk, key: int) -> DocumentChunk:
     return DocumentChunk(documents, buffer.sizes[order], buffer.origins[order], buffer.counts)
 
 
-def cut_into_slices(
-    buffer: DocumentChunk, slice_bytes: int, first: int = 0, in_pairs: bool = False
-) -> deque[tuple[int, DocumentChunk]]:
-    """Of even size, with their numbers, from `first` on. Slice 0 carries the buffer's counts."""
+def cut_into_slices(buffer: DocumentChunk, slice_bytes: int, first: int = 0) -> deque[tuple[int, DocumentChunk]]:
+    """Cut a buffer into numbered slices of even size, and give those from `first` on. Slice 0 carries the counts."""
     total = int(buffer.sizes.sum())
     num_slices = max(1, round(total / slice_bytes))
     targets = np.arange(1, num_slices) * total // num_slices
     cuts = set(np.cumsum(buffer.sizes).searchsorted(targets, "right").tolist()) - {0}
     edges = [0, *sorted(cuts), len(buffer.documents)]
-    numbers = [number for number in range(first, len(edges) - 1) if number == first or not (in_pairs and number % 2)]
     slices: deque[tuple[int, DocumentChunk]] = deque()
-    for number, following in pairwise([*numbers, len(edges) - 1]):
+    for number in range(first, len(edges) - 1):
         counts = Counter[str]() if number else buffer.counts
-        own = slice(edges[number], edges[following])
+        own = slice(edges[number], edges[number + 1])
         slices.append((number, DocumentChunk(buffer.documents[own], buffer.sizes[own], buffer.origins[own], counts)))
     return slices
 
 
 def _side_by_side[T](units: Iterable[Iterator[T]], width: int) -> Iterator[T]:
-    """A chunk from each of `width` units in rotation. As one ends, the next takes its place."""
+    """Take a chunk from each of `width` units in rotation. As one ends, the next takes its place."""
     waiting = iter(units)
     reading = deque(islice(waiting, width))
     while reading:

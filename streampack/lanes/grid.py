@@ -1,8 +1,10 @@
-"""How many lanes a source has, and how much each holds. It is kept in the state, so no topology can change it."""
+"""A grid says how many lanes a source has, and how much each holds. A state keeps it, so no topology can change it."""
 
 from math import gcd
 
 import msgspec
+
+ORDER = 3  # counts the changes to how a stream is ordered; a state keeps the one that it began with
 
 
 class Grid(msgspec.Struct, frozen=True, array_like=True):
@@ -12,7 +14,7 @@ class Grid(msgspec.Struct, frozen=True, array_like=True):
     depth: int
     buffer_bytes: int
     slice_bytes: int
-    order: int = 1  # the version of the rules that order the lanes' documents
+    order: int = 1  # the version of the rules that order the lanes' documents, which only schedule/upgrade.py looks at
     stripes: int = 1  # how many lanes share each hand of units
     salt: str = ""  # tells its shuffle from that of another source over the same files
 
@@ -22,5 +24,5 @@ class Grid(msgspec.Struct, frozen=True, array_like=True):
 
 
 def sharing(columns: int, world_size: int) -> float:
-    """How many ranks run a lane, on average: the factor by which work is repeated."""
+    """Give the mean number of ranks that run a lane, which is the factor by which work is repeated."""
     return float(columns + world_size - gcd(columns, world_size)) / columns

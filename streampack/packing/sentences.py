@@ -1,4 +1,4 @@
-"""Rows of whole consecutive sentences or lines, with BOS at the head and EOS after each document's share.
+"""Make rows of whole consecutive sentences or lines, with BOS at the head and EOS after each document's share.
 
 Texts are cut before they are tokenized, since most tokenizers drop the line ends that mark a cut.
 A cut goes before white space, where tokenizers split anyway.
@@ -7,14 +7,12 @@ A cut goes before white space, where tokenizers split anyway.
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache
 from itertools import pairwise
 from typing import ClassVar, Literal
 
 import numpy as np
 
 from streampack.core import tokenized
-from streampack.core.records import Texts
 from streampack.core.tokens import Tokens, distinct, lengths_of, offsets_of
 from streampack.errors import ConfigError
 from streampack.packing.base import PackContext, Packed, Packing, RowSpec
@@ -53,7 +51,7 @@ class Sentences(Packing, tag="sentences", frozen=True):
         starts = offsets_of(lengths_of(documents))
         cuts = _cuts(text, starts, self.unit)
         edges = cuts.tolist()
-        tokens = encode(Texts([text[start:stop] for start, stop in pairwise(edges)]))
+        tokens = encode([text[start:stop] for start, stop in pairwise(edges)])
         joined = Tokens(tokens.ids, tokens.offsets[cuts.searchsorted(starts)])
         joined.cuts = tokens.offsets
         return joined
@@ -80,7 +78,7 @@ class Sentences(Packing, tag="sentences", frozen=True):
 
 
 def _cuts(text: bytes, document_starts: np.ndarray, unit: str) -> np.ndarray:
-    """Byte offsets, found with array operations: a regular expression would be slower than the tokenizer."""
+    """Find the byte offsets at which to cut. A regular expression would be slower than the tokenizer."""
     data = np.frombuffer(text, np.uint8)
     is_mark = data == ord("\n")
     if unit == "sentence":
@@ -106,7 +104,7 @@ def _before_white_space(text: bytes, data: np.ndarray, line_ends: np.ndarray) ->
 
 
 def _is_wrapped(data: np.ndarray, line_ends: np.ndarray) -> np.ndarray:
-    """Whether each line ends inside a sentence."""
+    """Tell whether each line ends inside a sentence."""
     before = data[line_ends - 1]
     is_open = _is_lower_case(before | _LOWER_CASE_BIT) | (before == ord(","))
     next_lines = line_ends + np.where(data[line_ends] == ord("\r"), 2, 1)
@@ -131,22 +129,11 @@ def _is_lower_case(data: np.ndarray) -> np.ndarray:
 
 
 def _starting_with(characters: str, data: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """At which of these places one of the characters starts, and how long it is."""
-    size_by_lead, codes = _tables(characters)
-    sizes = size_by_lead[data[places]]
+    """Find at which of these places one of the characters starts, and how long it is."""
+    words = np.ndarray(len(data) - 3, "<u4", data, strides=1)[places]  # the four bytes at each place
+    sizes = np.zeros(len(places), np.int64)
+    for encoded in map(str.encode, characters):
+        mask = (1 << 8 * len(encoded)) - 1
+        sizes[words & mask == int.from_bytes(encoded, "little")] = len(encoded)
     found = sizes.nonzero()[0]
-    sizes = sizes[found]
-    words = np.ndarray(len(data) - 3, "<u4", data, strides=1)  # the four bytes at each offset
-    longer = (sizes > 1).nonzero()[0]
-    starts = words[places[found[longer]]] & (1 << 8 * sizes[longer]) - 1
-    sizes[longer[(starts[:, None] != codes).all(axis=1)]] = 0
-    return found[sizes > 0], sizes[sizes > 0]
-
-
-@cache
-def _tables(characters: str) -> tuple[np.ndarray, np.ndarray]:
-    """The length that each first byte would give one of the characters, and their bytes as numbers."""
-    encoded = list(map(str.encode, characters))
-    size_by_lead = np.zeros(256, np.int64)
-    size_by_lead[[own[0] for own in encoded]] = lengths_of(encoded)
-    return size_by_lead, np.array([int.from_bytes(own, "little") for own in encoded])
+    return found, sizes[found]

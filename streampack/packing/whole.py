@@ -1,4 +1,4 @@
-"""Packings that keep documents whole: cut only what is longer than a row, then arrange the pieces.
+"""These packings keep documents whole: they cut only what is longer than a row, then arrange the pieces.
 
 The price: padding, and a partly filled row at the end of each slice.
 """
@@ -10,7 +10,7 @@ from typing import ClassVar, Literal, NamedTuple
 import numpy as np
 
 from streampack.core import keyed
-from streampack.core.tokens import CONTEXT, DOCUMENT, SEGMENT, Tokens, are_long, divide_up, gather, offsets_of, ranges
+from streampack.core.tokens import CONTEXT, DOCUMENT, SEGMENT, Tokens, divide_up, gather, offsets_of, ranges
 from streampack.packing.base import (
     SLICE_BYTES,
     Overflow,
@@ -30,7 +30,7 @@ _SORTED_SLICE_BYTES = 4 << 20
 
 
 class Pieces(NamedTuple):
-    """Spans of a slice's tokens, each of which becomes a segment."""
+    """Pieces are spans of a slice's tokens, each of which becomes a segment."""
 
     starts: np.ndarray
     lengths: np.ndarray
@@ -43,7 +43,7 @@ class Pieces(NamedTuple):
 
 @dataclass
 class PaddedRows:
-    """Rows kept end to end, and padded only when they are read."""
+    """These rows are kept end to end, and padded only when they are read."""
 
     ids: np.ndarray
     offsets: np.ndarray
@@ -57,14 +57,8 @@ class PaddedRows:
         offsets = self.offsets[ticks.start : ticks.stop + 1]
         lengths = offsets[1:] - offsets[:-1]
         rows = self.spec.padding((len(lengths), self.spec.width), self.ids.dtype)
-        if are_long(lengths):
-            for row, (start, stop) in zip(rows, pairwise(offsets.tolist()), strict=True):
-                row[: stop - start] = self.ids[start:stop]
-        else:
-            longest = lengths.max(initial=0)
-            narrow = np.min_scalar_type(longest)
-            is_token = np.arange(longest, dtype=narrow) < lengths.astype(narrow)[:, None]
-            rows[:, :longest][is_token] = self.ids[offsets[0] : offsets[-1]]
+        for row, (start, stop) in zip(rows, pairwise(offsets.tolist()), strict=True):
+            row[: stop - start] = self.ids[start:stop]
         start_padding(rows, lengths)
         if self.labels is not None:
             rows[:, -1] = self.labels[ticks]
@@ -72,7 +66,7 @@ class PaddedRows:
 
 
 def lay_out(tokens: Tokens, pieces: Pieces, row_offsets: np.ndarray, spec: RowSpec) -> PaddedRows:
-    """Row i holds pieces row_offsets[i] up to row_offsets[i + 1]."""
+    """Lay pieces out in rows. Row i holds pieces row_offsets[i] up to row_offsets[i + 1]."""
     offsets = offsets_of(pieces.lengths)
     is_in_place = offsets[-1] == len(tokens.ids) and np.array_equal(pieces.starts, offsets[:-1])
     laid = Tokens(tokens.ids if is_in_place else gather(tokens.ids, pieces.starts, pieces.lengths), offsets)
@@ -94,7 +88,7 @@ def cut(offsets: np.ndarray, longest: int) -> Pieces:
 
 
 def overhead(spec: RowSpec) -> tuple[int, int]:
-    """The tokens that `lay_out` will add to each piece, and to each row."""
+    """Count the tokens that `lay_out` will add to each piece, and to each row."""
     if spec.style == "segment":
         return spec.num_bos + spec.num_eos, 0
     if spec.style == "row":
@@ -103,7 +97,7 @@ def overhead(spec: RowSpec) -> tuple[int, int]:
 
 
 def fill_in_order(sizes: np.ndarray, capacity: int, most: int | None = None) -> np.ndarray:
-    """The offsets of rows that each take as many of the next pieces as fit."""
+    """Give the offsets of rows that each take as many of the next pieces as fit."""
     ends = offsets_of(sizes)
     row_offsets = [0]
     while (first := row_offsets[-1]) < len(sizes):
@@ -129,7 +123,7 @@ class WholeDocuments(Packing, frozen=True):
         return max(SLICE_BYTES, int(_LEAST_ROWS_PER_SLICE * spec.seq_len * BYTES_PER_TOKEN))
 
     def arrange(self, pieces: Pieces, extra: int, capacity: int, context: PackContext) -> tuple[Pieces, np.ndarray]:
-        """The pieces in row order, and each row's offset among them. Each takes `extra` more tokens."""
+        """Give the pieces in row order, and each row's offset among them. Each piece takes `extra` more tokens."""
         raise NotImplementedError
 
     def pack(self, tokens: Tokens, spec: RowSpec, context: PackContext) -> Packed:
@@ -166,7 +160,7 @@ def _limit(tokens: Tokens, spec: RowSpec, context: PackContext) -> Tokens:
 
 
 class Greedy(WholeDocuments, tag="greedy", frozen=True):
-    """Documents in order, as many as fit."""
+    """This packing puts documents in a row in order, as many as fit."""
 
     max_docs: Positive | None = None
 
@@ -178,7 +172,7 @@ class Greedy(WholeDocuments, tag="greedy", frozen=True):
 
 
 class OnePerRow(WholeDocuments, tag="none", frozen=True):
-    """One document a row, in batches that are only as wide as they need to be."""
+    """This packing puts one document a row, in batches that are only as wide as they need to be."""
 
     has_one_document_a_row: ClassVar[bool] = True
     pad_to: Literal["longest", "seq_len"] | Positive = "longest"

@@ -1,1 +1,1 @@
-"""The shard format, as docs/internals/formats.md specifies it: blocks of tar, a seek table, and a manifest."""
+"""Shards are blocks of tar with a seek table and a manifest, as docs/internals/formats.md specifies."""

@@ -1,4 +1,4 @@
-"""A block: whole documents as WebDataset samples, each a `.txt` member and a `.json` member."""
+"""A block holds whole documents as WebDataset samples, each a `.txt` member and a `.json` member."""
 
 from collections.abc import Iterable
 
@@ -20,7 +20,7 @@ _FIXED_SUM = sum(_MODE_AND_OWNER + _MTIME + b" " * 8 + _TAIL)
 
 
 def block_bytes(corpus_bytes: int) -> int:
-    """Small blocks give a small corpus more lanes, and larger ones cost a large corpus fewer requests."""
+    """Choose a block's size. Small blocks give a small corpus more lanes, and larger ones cost fewer requests."""
     return 2 * BLOCK_BYTES if corpus_bytes >= _LARGE_CORPUS_BYTES else BLOCK_BYTES
 
 
@@ -31,7 +31,7 @@ def _header(name: bytes, size: int) -> bytes:
 
 
 def pack_block(samples: Iterable[tuple[bytes, bytes, bytes]]) -> bytes:
-    """From (key, text, the other fields as JSON)."""
+    """Write a block from samples, each of which is a key, a text, and the other fields as JSON."""
     parts: list[bytes] = []
     for key, text, fields in samples:
         parts += (_header(key + b".txt", len(text)), text, bytes(-len(text) % 512))
@@ -40,7 +40,7 @@ def pack_block(samples: Iterable[tuple[bytes, bytes, bytes]]) -> bytes:
 
 
 class Block:
-    """One that has been read."""
+    """This finds the texts and fields in a block that has been read."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -48,29 +48,15 @@ class Block:
         self._headers = (self._table[:, _MARK_AT] == _MARK).nonzero()[0]
 
     def texts(self) -> list[bytes]:
-        return self._members(*self._spans(self._headers[::2]))
+        return self._members(self._headers[::2])
 
     def fields(self) -> list[bytes]:
-        return self._members(*self._spans(self._headers[1::2]))
-
-    def all_fields(self) -> bytes:
-        """As one JSON array."""
-        firsts, sizes = self._spans(self._headers[1::2])
-        width = int(sizes.max(initial=0)) + 1
-        if width > _RECORD_BYTES:
-            return b"[%b]" % b",".join(self._members(firsts, sizes))
-        # Short ones are copied all at once, with spaces for their padding.
-        padded = np.maximum(self._table[firsts, :width], ord(" "))
-        padded[:-1, -1] = ord(",")
-        return b"[%b]" % padded.tobytes()
+        return self._members(self._headers[1::2])
 
     def key(self, index: int) -> str:
         return self._table[self._headers[2 * index], :100].tobytes().partition(b".")[0].decode()
 
-    def _spans(self, headers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each member's first record, and its size."""
-        return headers + 1, (self._table[headers, _SIZE_AT : _SIZE_AT + 11] - ord("0")) @ _OCTAL_PLACES
-
-    def _members(self, firsts: np.ndarray, sizes: np.ndarray) -> list[bytes]:
-        data, starts = self._data, firsts * _RECORD_BYTES
+    def _members(self, headers: np.ndarray) -> list[bytes]:
+        data, starts = self._data, (headers + 1) * _RECORD_BYTES
+        sizes = (self._table[headers, _SIZE_AT : _SIZE_AT + 11] - ord("0")) @ _OCTAL_PLACES
         return [data[start:stop] for start, stop in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
