@@ -225,7 +225,7 @@ class _Resuming(lightning.Callback):
 class _Isolating(lightning.Callback):
     """This callback has the DataModule isolate the model, once that is wrapped and on its device."""
 
-    def on_train_start(self, trainer: Any, module: Any) -> None:
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if isinstance(trainer.datamodule, DataModule):
             trainer.datamodule.isolate_models()
 

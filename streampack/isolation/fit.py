@@ -88,7 +88,7 @@ def _refuse_hazards(model: Any, fit: Fit, segments: Segments, inputs: Inputs) ->
     if torch.compiler.is_compiling():  # the rest reads tensors' values
         return
     mask, num_tokens = inputs.get("attention_mask"), inputs["position_ids"].numel()
-    if getattr(mask, "ndim", None) == 2 and not mask.all():
+    if isinstance(mask, torch.Tensor) and mask.ndim == 2 and not mask.all():
         raise ConfigError("a packed batch says by its boundaries where its padding is: pass no `attention_mask`")
     if int(segments.edges[-1]) != num_tokens:
         raise ConfigError(

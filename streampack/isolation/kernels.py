@@ -71,7 +71,7 @@ def one_by_one(
     num_groups = query.shape[1] // key.shape[1]
     if query.is_cuda and num_groups > 1:  # there, only the flash kernel shares keys among heads without a dense product
         key, value = key.repeat_interleave(num_groups, dim=1), value.repeat_interleave(num_groups, dim=1)
-    options = {"scale": scale, "dropout_p": dropout, "enable_gqa": key.shape[1] != query.shape[1]}
+    options: dict[str, Any] = {"scale": scale, "dropout_p": dropout, "enable_gqa": key.shape[1] != query.shape[1]}
     lengths = segments.edges.diff().tolist()
     outputs = []
     for pieces in zip(query.split(lengths), key.split(lengths), value.split(lengths), strict=True):
