@@ -16,6 +16,7 @@ from streampack.packing import AnyPacking
 TEMPLATE = "{{ note }}{% for m in messages %}<bos>{{ m.content }}<eos>{% endfor %}"
 CHAT, CLASSIFY = {"kind": "chat", "template": TEMPLATE}, {"kind": "classify"}
 FIM = {"kind": "causal", "fim": 0.5, "fim_tokens": [256, 257, 258]}
+CARD = "---\nconfigs: [{config_name: a, data_files: a.jsonl}, {config_name: b, data_files: b.jsonl}]\n---\n"
 RECORDS = [
     {"text": text, "other": text[::-1], "label": n % 2, "prompt": "a", "completion": text, "id": n}
     for n, text in enumerate(make_texts(60, longest=4))
@@ -45,6 +46,9 @@ FIXED = {
     "document": ({"format": "txt"}, {"document": "line"}),
     "encoding": ({}, {"encoding": "latin-1"}),
     "separator": ({}, {"separator": ";"}),
+    "columns": ({}, {"columns": ["text"]}),
+    "escape": ({}, {"escape": "\\"}),
+    "subset": ({"source": ".", "subset": "a"}, {"subset": "b"}),
     "dtype": ({"source": "ids.bin", "dtype": "uint16"}, {"dtype": "int16"}),
     "where": ({}, {"where": [["id", ">", 3]]}),
     "transform": ({"transform": lambda record: record}, {"transform": lambda record: {"text": record["other"]}}),
@@ -101,6 +105,7 @@ def test_a_fixed_setting_is_in_the_state_and_in_the_counts_key(tmp_path, monkeyp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     write_jsonl(tmp_path / "a.jsonl", RECORDS), write_jsonl(tmp_path / "b.jsonl", RECORDS[::-1])
     (tmp_path / "ids.bin").write_bytes(b"a\0b\0\1\1")
+    (tmp_path / "README.md").write_text(CARD)
     before, after = FIXED[name]
     first, second = (dataset(**{"source": "a.jsonl", **before, **changes}) for changes in ({}, after))
     with pytest.raises(StateError, match=name.rpartition(".")[2] if "labels" in name else None):

@@ -75,6 +75,10 @@ def test_splits_are_those_that_datasets_finds(folder, names):
     ("names", "split", "expected"),
     [
         (["Train.jsonl", "TEST.jsonl"], "train", ["Train.jsonl"]),
+        (["trainset.jsonl", "devset.jsonl"], "dev", ["devset.jsonl"]),
+        (["TrainData.jsonl", "testsets.jsonl"], "train", 0),
+        (["mytrain.jsonl", "mytest.jsonl"], "train", 0),
+        (["QATestV2/0.jsonl", "QATrainV2/0.jsonl"], "test", 0),
         (["wiki.train.tokens", "wiki.valid.tokens"], "validation", ["wiki.valid.tokens"]),
         (["split=train/0.parquet", "split=test/0.parquet"], "test", ["split=test/0.parquet"]),
         (["protest.jsonl", "constraint.jsonl"], "train", ["constraint.jsonl", "protest.jsonl"]),
@@ -92,6 +96,8 @@ def test_other_ways_to_name_splits(folder, names, split, expected):
     [
         ["corpus.jsonl", "test.jsonl"],
         ["train.jsonl", "extra.jsonl"],
+        ["corpus.jsonl", "testset.jsonl"],
+        ["trainbig.jsonl", "smalltest.jsonl"],
         ["train_test.jsonl"],
         ["train/a.jsonl", "train/test.jsonl"],
         ["test.jsonl"],
@@ -189,6 +195,8 @@ def test_a_file_beside_its_compressed_copy_is_ambiguous(folder, names):
         "docs/LICENSE.txt",
         "test.py",
         ("config.json", b'{\n "model": "x", "sizes": [1, 2]}'),
+        ("classes.json", b'["spam", "ham"]'),
+        ("labels.json", b'[[0, "spam"], [1, "ham"]]'),
         ("manifest.json", b'[{"file": "a.jsonl"}]'),
         ("dataset_infos.json", b'{"default": {"features": {"text": {"dtype": "string"}}}}'),
     ],
@@ -205,6 +213,13 @@ def test_a_record_file_is_never_dropped_for_its_name(folder):
     names = ["citation.jsonl", "LICENSE.parquet", "readme.json", "_2020.jsonl", "_old/a.jsonl", "manifest.json"]
     root = folder(*names, ("state.json", b'[{"text": "state.json"}]'), "books/b.txt")
     assert read(root) == sorted([*names, "state.json", "books/b.txt"])
+
+
+def test_code_is_not_taken_for_notes(folder, saved):
+    code = ["License.java", "__init__.py", "checksum.c", "license.py", "readme_parser.py"]
+    assert read(folder(*code, "LICENSE", "LICENSE.MIT", "Readme.md", "license"), format="txt") == code
+    members = [(name, name.encode()) for name in ("a/__init__.py", "a/license.py", "LICENSE.txt")]
+    assert documents(saved("a.tar", tar(members)), text_field="py") == ["a/__init__.py", "a/license.py"]
 
 
 def test_text_is_not_taken_for_notes_when_it_may_be_the_corpus(folder):

@@ -38,6 +38,10 @@ def _condition(text: str) -> list[Any]:
     return [found[1], "==" if operator == "=" else operator, _value(found[3])]
 
 
+def _columns(text: str) -> list[str] | str:
+    return text if text == "header" else [name.strip() for name in text.split(",")]
+
+
 def _setting(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
     return name, _value(value)
@@ -62,6 +66,9 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--encoding", help="of text files (default: utf-8)")
     add("--dtype", help="of the ids in a token file that has no header or index, such as uint16")
     add("--separator", help="of CSV files (default: found from the header)")
+    add("--columns", type=_columns, metavar="A,B,C", help="the names of a table that has no header")
+    add("--escape", metavar="CHARACTER", help="that escapes a quote in CSV files, such as Spark's backslash")
+    add("--subset", metavar="NAME", help="one of the configs in a data set's card")
     add("--split", help="train, validation, test, another that files are named for, or all")
     add("--holdout", type=float, metavar="SHARE", help="the share of validation")
     add("--subsample", type=float, metavar="SHARE", help="the share of the split to use")
@@ -121,6 +128,7 @@ def make_parser() -> argparse.ArgumentParser:
     index.add_argument("--output", "-o", required=True, metavar="FILE", help="local or remote")
     index.add_argument("--format", help="an extension, where names do not tell")
     index.add_argument("--dtype", help="of the ids in a token file that has no header or index")
+    index.add_argument("--subset", metavar="NAME", help="one of the configs in a data set's card")
     index.add_argument("--split", help="(default: train, and any validation and test files beside it)")
     _add_storage(index)
 

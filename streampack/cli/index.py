@@ -18,7 +18,7 @@ from streampack.storage import Store
 
 
 def run(arguments: Namespace) -> None:
-    reading = convert(given_settings(arguments, ("format", "dtype", "split", "storage_options")), Reading)
+    reading = convert(given_settings(arguments, ("format", "dtype", "subset", "split", "storage_options")), Reading)
     store = Store(arguments.output, reading.storage_options, reading.timeout_seconds, reading.retry_seconds)
     path = store.path(arguments.output)
     folder = os.path.dirname(path) if store.is_local else None
@@ -31,6 +31,6 @@ def run(arguments: Namespace) -> None:
             with suppress(NoSuchSplit):
                 held_out = search_for(arguments.inputs, msgspec.structs.replace(reading, split=split), quietly=True)
                 splits[split] = listing_of(held_out, folder)
-    store.write(path, msgspec.json.encode(Index(splits=splits)))
+    store.write(path, msgspec.json.encode(Index(splits=splits, subset=reading.subset)))
     files = [entry for listing in splits.values() for entry in listing.files]
     report({"files": len(files), "bytes": sum(entry.size for entry in files)}, arguments.json)

@@ -37,9 +37,12 @@ class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     document: Literal["file", "paragraph", "line"] = "file"
     encoding: str = "utf-8"
     separator: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
+    columns: Annotated[list[str], msgspec.Meta(min_length=1)] | Literal["header"] | None = None
+    escape: Annotated[str, msgspec.Meta(min_length=1, max_length=1)] | None = None
     dtype: Dtype | None = None
     where: Conditions | None = None
     transform: Any = None
+    subset: Annotated[str, msgspec.Meta(min_length=1)] | None = None
     split: str = "train"
     holdout: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0
     subsample: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
@@ -58,6 +61,8 @@ class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
             raise ConfigError(f'format={self.format!r:.200}: give an extension such as "jsonl", or a CustomFormat')
         if self.transform is not None and not callable(self.transform):
             raise ConfigError("`transform` must be a function from a record to a record, a list of them or None")
+        if isinstance(self.columns, list) and len(set(self.columns)) < len(self.columns):
+            raise ConfigError(f"columns={self.columns} has a name twice: give each column its own")
         if self.split == naming.ALL and self.holdout:
             raise ConfigError('split="all" reads what `holdout` should keep for validation: leave one of them out')
         for field, operator, value in self.where or []:

@@ -13,10 +13,14 @@ _SPLIT_WORDS = {
 }
 _SPLIT_OF_WORD = {word: split for split, words in _SPLIT_WORDS.items() for word in words}
 _BETWEEN_WORDS = re.compile(r"[-._ 0-9]+")
+_SPLIT_WORD = "|".join(sorted(_SPLIT_OF_WORD, key=len, reverse=True))
+_WHOLE_WORD = re.compile(rf"({_SPLIT_WORD})(?:(?:data|set)+s?)?")
+_INSIDE_WORD = (re.compile(rf"()({_SPLIT_WORD})(.+)"), re.compile(rf"(.+?)({_SPLIT_WORD})(.*)"))
+_NOTE_STEM = r"README([-_.]\w+)?|LICEN[SC]E|NOTICE|CHANGELOG|CITATION|COPYING|(MD5|SHA\d+)SUMS?|CHECKSUMS?"
+# A note is prose, or is named in capitals. Any other file of that name, such as license.py, is what its extension says.
 _NOTE = re.compile(
-    r"(readme([-_.]\w+)?|license|licence|notice|changelog|citation|copying|(md5|sha\d+)sums?|checksums?)(\.\w+)?"
-    r"|.*\.(md5|sha\d*|crc|lock)|_[\w-]+|thumbs\.db|desktop\.ini",
-    re.IGNORECASE,
+    rf"({_NOTE_STEM})(\.\w+)?|(?i:({_NOTE_STEM})\.(txt|text|md|markdown|rst|html|pdf|cff|bib)"
+    rf"|(?=[^.]*$)({_NOTE_STEM})|.*\.(md5|sha\d*|crc|lock)|_[\w-]+|thumbs\.db|desktop\.ini)"
 )
 _DESCRIPTION = re.compile(
     r"(_?(manifest|dataset_infos?|dataset_dict|state|stats|meta|metadata)|_?index|.*\.index)\.json", re.I
@@ -30,7 +34,14 @@ def words_of(name: str) -> list[str]:
 
 def splits_named_in(name: str) -> set[str]:
     """Find the splits that a name mentions: `c4-valid.00000.json` names validation, and `protest.txt` none."""
-    return {_SPLIT_OF_WORD[word] for word in words_of(name) if word in _SPLIT_OF_WORD}
+    return {_SPLIT_OF_WORD[found[1]] for found in map(_WHOLE_WORD.fullmatch, words_of(name)) if found}
+
+
+def splits_run_together(path: str) -> set[tuple[str, str]]:
+    """Find the splits whose words are inside longer ones, each with the rest of that: `mytest` gives test, `my*`."""
+    words = words_of(path.replace("/", " "))
+    matches = [found for word in words for pattern in _INSIDE_WORD if (found := pattern.fullmatch(word))]
+    return {(_SPLIT_OF_WORD[found[2]], f"{found[1]}*{found[3]}") for found in matches}
 
 
 def usual_split(name: str) -> str:

@@ -1,10 +1,13 @@
 """Fingerprint what fixes a source's documents, as a state or a manifest keeps it."""
 
+from msgspec.structs import replace
+
 from streampack.config import Reading
 from streampack.config.schema import Conditions
 from streampack.core import fingerprints, keyed
 from streampack.corpus.documents import Documents
 from streampack.corpus.units import Units
+from streampack.formats import FileFormat
 from streampack.storage import Reader
 
 MOST_CHECKSUM_BYTES = 256 << 20  # that construction reads for this, over all sources
@@ -13,7 +16,17 @@ _PROBED_RECORDS = 16
 
 def parsing(reading: Reading) -> tuple[object, ...]:
     """Give the settings that decide where a file's records are."""
-    return reading.document, reading.encoding, reading.separator
+    # These count only where they change what is read, so that a state from before them still fits.
+    columns = [reading.columns] if isinstance(reading.columns, list) else []
+    escape = [reading.escape] if reading.escape not in (None, '"') else []
+    return reading.document, reading.encoding, reading.separator, *columns, *escape
+
+
+def _parsing_by_cards(units: Units, reading: Reading) -> list[str]:
+    """List what cards have changed of those settings. A separator is left out, since the header tells the same."""
+    readings = [one.reading for one in units.inputs if isinstance(one, FileFormat) and one.declared]
+    changed = {repr(parsing(replace(own, separator=reading.separator))) for own in readings}
+    return sorted(changed - {repr(parsing(reading))})
 
 
 def conditions_identity(where: Conditions | None) -> object:
@@ -27,7 +40,9 @@ def reading_fingerprint(units: Units, reading: Reading) -> dict[str, str]:
     where = conditions_identity(reading.where)
     return {
         fingerprints.DATA: units.fingerprint,
-        fingerprints.PARSING: keyed.digest((reading.text_field, *parsing(reading)))[:8],
+        fingerprints.PARSING: keyed.digest((reading.text_field, *parsing(reading), *_parsing_by_cards(units, reading)))[
+            :8
+        ],
         fingerprints.FILTERS: keyed.digest(where, reading.transform is not None)[:8],
         fingerprints.SHARE: keyed.digest([float(edge) for edge in units.interval])[:8],
     }

@@ -5,21 +5,24 @@ import os
 import posixpath
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from streampack.config import Reading
 from streampack.core import naming
-from streampack.corpus import leftovers, splits, unreadable
+from streampack.corpus import card, leftovers, splits, unreadable
 from streampack.corpus.leftovers import PassedOver
 from streampack.corpus.listing import natural_order
 from streampack.errors import ConfigError, DataError, Missing
 from streampack.formats import BY_EXTENSION, Format, format_for
 from streampack.formats.shard import Shard
+from streampack.formats.text import PlainText
 from streampack.formats.tokens import TokenFile
 from streampack.shards.frames import SEEKABLE_MAGIC
 from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, decode_manifest
 from streampack.storage import File, Reader, Store
 
 OTHER_SPLITS = "of other splits"
+NOT_IN_SUBSET = "that the card does not list for this subset and split"
 _SHARD_NAME = re.compile(r"shard-\d{6}\.tar(\.zst)?")
 
 
@@ -30,6 +33,7 @@ class Found:
     inputs: list[Format]
     is_own_split: bool = False  # their names chose them
     is_saved: bool = False  # the path is that of a data set that was saved with its splits
+    has_subset: bool = False  # a card chose them
 
 
 def shards_in(store: Store, folder: str) -> list[Format]:
@@ -44,20 +48,31 @@ def shards_in(store: Store, folder: str) -> list[Format]:
     return [Shard(store, folder, entry, manifest.text_field, real_folder) for entry in manifest.shards]
 
 
-def as_input(file: File, reading: Reading) -> Format:
+def as_input(file: File, reading: Reading, declared: dict[str, Any] | None = None) -> Format:
     kind = format_for(file.base_name, reading)
     if kind in (None, TokenFile):
         unreadable.refuse_other_tools(file.name, [file.base_name])
     if kind is None:
         unreadable.refuse_other_compression(file)
         raise ConfigError(f"cannot tell the format of {file.name}; set `format` to one of {list(BY_EXTENSION)}")
-    return kind(file, reading)
+    found = kind(file, card.with_declared(reading, declared) if declared else reading)
+    if declared:
+        found.declared = declared
+    return found
 
 
 class Folder:
     """A folder knows its files by their paths below `root`, since only those names count."""
 
-    def __init__(self, store: Store, root: str, files: dict[str, File], reading: Reading, passed_over: PassedOver):
+    def __init__(
+        self,
+        store: Store,
+        root: str,
+        files: dict[str, File],
+        reading: Reading,
+        passed_over: PassedOver,
+        declared: dict[str, Any] | None = None,
+    ):
         self._store = store
         self._root = root
         self._name = store.name(root)
@@ -65,18 +80,79 @@ class Folder:
         self._files = {path[start:]: files[path] for path in sorted(files, key=natural_order)}
         self._reading = reading
         self._passed_over = passed_over
+        self._declared = declared
 
     def find(self, pattern: str | None = None) -> Found:
         """Find the inputs of the chosen split. `pattern` is the part of a glob below the root."""
+        parts = []
+        rest = dict(self._files)
+        for folder, cards in self._cards().items():
+            if cards[0] in rest and (subset := card.read_subset(map(rest.__getitem__, cards), self._reading)):
+                parts.append(self._of_subset(subset, _take_below(folder, rest)))
+        if not parts:
+            return self._by_names(self._inputs(pattern), pattern)
+        others = self._part(rest)
+        if inputs := others._inputs(pattern):
+            parts.append(others._by_names(inputs, pattern))
+        places = {file.name: place for place, file in enumerate(self._files.values())}
+        found = sorted((one for part in parts for one in part.inputs), key=lambda one: places.get(one.name, 0))
+        return Found(found, all(part.is_own_split for part in parts), has_subset=True)
+
+    def _cards(self) -> dict[str, list[str]]:
+        """List the files that may be cards by their folders, the outermost first."""
+        if self._reading.subset == card.WHOLE_FOLDER:
+            return {}
+        is_text_corpus = format_for("", self._reading) is PlainText  # whose inner READMEs are many, and no cards
+        cards: dict[str, list[str]] = {}
+        for name in card.CARD_NAMES:
+            for path in [path for path in self._files if path.rpartition("/")[2] == name]:
+                folder = posixpath.dirname(path)
+                if not (naming.is_hidden(f"{folder}/") or (folder and is_text_corpus)):
+                    cards.setdefault(folder, []).append(path)
+        return dict(sorted(cards.items()))
+
+    def _of_subset(self, subset: card.Subset, files: dict[str, File]) -> Found:
+        """Find a subset's inputs among the files of its card's folder."""
+        for name in card.CARD_NAMES:
+            files.pop(name, None)
+        if subset.patterns:
+            paths = subset.chosen_paths(files, self._reading)
+            named = [files.pop(path) for path in filter(subset.names_outright, paths)]
+            matched = self._part({path: files.pop(path) for path in paths if path in files}, subset.declared)
+            inputs = [*(as_input(file, self._reading, subset.declared) for file in named), *matched._inputs().values()]
+            if not inputs:
+                raise self._no_data()
+            found = Found(inputs, is_own_split=self._reading.split != naming.ALL)
+        else:
+            inner = self._part(_take_below(subset.folder, files), subset.declared)
+            found = inner._by_names(inner._inputs())
+        for path in files:
+            if not naming.is_hidden(path):
+                self._passed_over.add(NOT_IN_SUBSET, path)
+        return found
+
+    def _part(self, files: dict[str, File], declared: dict[str, Any] | None = None) -> Folder:
+        """Make a folder of some of these files, which are given by their paths below one of its folders."""
+        root = next((file.path.removesuffix(path).rstrip("/") for path, file in files.items()), self._root)
+        by_path = {file.path: file for file in files.values()}
+        return Folder(self._store, root, by_path, self._reading, self._passed_over, declared)
+
+    def _inputs(self, pattern: str | None = None) -> dict[str, Format]:
         unreadable.refuse_other_tools(self._name, self._files)
         inputs, loose = self._described()
         self._refuse_unfinished(loose, is_glob=pattern is not None)
         sizes = {path: item.text_bytes for path, item in inputs.items()}
         for path, file in leftovers.data_files(loose, sizes, self._reading, self._passed_over).items():
-            inputs[path] = as_input(file, self._reading)
+            inputs[path] = as_input(file, self._reading, self._declared)
+        return inputs
+
+    def _no_data(self) -> ConfigError:
+        others = f", only {self._passed_over}. If they are data, set `format`" if self._passed_over.names else ""
+        return ConfigError(f"{self._name} holds no data files{others}")
+
+    def _by_names(self, inputs: dict[str, Format], pattern: str | None = None) -> Found:
         if not inputs:
-            others = f", only {self._passed_over}. If they are data, set `format`" if self._passed_over.names else ""
-            raise ConfigError(f"{self._name} holds no data files{others}")
+            raise self._no_data()
         if self._reading.split == naming.ALL or (pattern and splits.names_a_split(pattern)):
             return Found(list(inputs.values()))
         return self._of_split(inputs)
@@ -160,6 +236,12 @@ class Folder:
                     f"{self._name} holds shards without a {MANIFEST_NAME}, so sharding did not finish. "
                     "Run the same `streampack shard` command again."
                 )
+
+
+def _take_below(folder: str, files: dict[str, File]) -> dict[str, File]:
+    """Remove the files that lie in a folder, and give them by their paths below it."""
+    prefix = posixpath.join(folder, "")
+    return {path.removeprefix(prefix): files.pop(path) for path in list(files) if path.startswith(prefix)}
 
 
 def _has_seek_table(file: File) -> bool:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 
@@ -20,11 +21,12 @@ _START = b'{"format":"streampack-index"'
 _MOST_BYTES = 256 << 20
 
 
-class Entry(msgspec.Struct, array_like=True, gc=False):
+class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     url: str  # a local path is relative to a local index
     size: int
     version: str | None
     fingerprint: str | None = None  # of its samples, for the few files that are sampled
+    declared: dict[str, Any] | None = None  # how a card says that it is read
 
 
 class Listing(msgspec.Struct):
@@ -39,6 +41,7 @@ class Index(msgspec.Struct, kw_only=True):
     format: str = "streampack-index"
     version: int = VERSION
     splits: dict[str, Listing]
+    subset: str | None = None
 
 
 def listing_of(found: Found, folder: str | None) -> Listing:
@@ -57,7 +60,7 @@ def listing_of(found: Found, folder: str | None) -> Listing:
         else:
             url = file.path if store.is_http else f"{store.protocol}://{file.path}"
         version = None if store.is_local else file.version  # a copy of a local file has another time
-        entries.append(Entry(url, file.size, version, samples.get(one)))
+        entries.append(Entry(url, file.size, version, samples.get(one), dict(one.declared) or None))
     return Listing(found.is_own_split, found.is_saved, entries)
 
 
@@ -97,8 +100,8 @@ def found_in(index: Index, file: File, reading: Reading, store_of: Callable[[str
                 raise ConfigError(f"{file.name} is remote, and may not name local files: copy it to this machine")
             url = os.path.normpath(os.path.join(os.path.dirname(file.path), url))
         store = store_of(url)
-        one = as_input(File(store, store.path(url), entry.size, entry.version), reading)
+        one = as_input(File(store, store.path(url), entry.size, entry.version), reading, entry.declared)
         one.is_indexed = True
         one.known_fingerprint = None if store.is_local and os.path.exists(url) else entry.fingerprint
         inputs.append(one)
-    return Found(inputs, listing.is_own_split, listing.is_saved)
+    return Found(inputs, listing.is_own_split, listing.is_saved, has_subset=reading.subset == index.subset)

@@ -13,7 +13,8 @@ from braceexpand import braceexpand
 from streampack.config import Reading
 from streampack.core.failures import redact
 from streampack.corpus import index, listing, unreadable
-from streampack.corpus.folder import OTHER_SPLITS, Folder, Found, as_input, shards_in
+from streampack.corpus.card import WHOLE_FOLDER
+from streampack.corpus.folder import NOT_IN_SUBSET, OTHER_SPLITS, Folder, Found, as_input, shards_in
 from streampack.corpus.leftovers import PassedOver
 from streampack.corpus.splits import Interval, split_interval
 from streampack.errors import ConfigError, Missing
@@ -45,6 +46,11 @@ def search_for(source: Any, reading: Reading, quietly: bool = False) -> Found:
         )
     search = _Search(reading)
     found = [one for pattern in patterns for one in search.pattern(os.fspath(pattern))]
+    if reading.subset not in (None, WHOLE_FOLDER) and not any(one.has_subset for one in found):
+        raise ConfigError(
+            f"subset={reading.subset!r}, but {redact(os.fspath(patterns[0]))} is no folder whose README.md has "
+            "`configs`, nor an index of that subset. Give the data set's own folder, or leave `subset` out."
+        )
     inputs = _each_once([item for one in found for item in one.inputs], search.passed_over)
     files = [item.file for item in inputs if isinstance(item, FileFormat) and not item.is_indexed]
     _refuse_compressed_copies(files)
@@ -54,7 +60,7 @@ def search_for(source: Any, reading: Reading, quietly: bool = False) -> Found:
         for file in stored:
             file.store.is_small = True
     if search.passed_over.names and not quietly:
-        level = logging.INFO if list(search.passed_over.names) == [OTHER_SPLITS] else logging.WARNING
+        level = logging.INFO if search.passed_over.names.keys() <= {OTHER_SPLITS, NOT_IN_SUBSET} else logging.WARNING
         log.log(level, "%s: passing over files: %s", redact(os.fspath(patterns[0])), search.passed_over)
     return Found(inputs, all(one.is_own_split for one in found), all(one.is_saved for one in found))
 

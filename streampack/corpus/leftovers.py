@@ -26,6 +26,7 @@ _CACHED_BY_DATASETS = re.compile(r"cache-[0-9a-f]{16}\w*\.arrow")
 _MOST_DESCRIPTION_BYTES = 16 << 20
 _FEW_JSON_FILES = 16  # to look into each
 _MOST_NOTE_BYTES = 1 << 20  # unless the records are over ten times as large
+_MOST_NAME_CHARACTERS = 150
 _NAMED_FILES = 5
 
 
@@ -123,7 +124,13 @@ def _is_description(file: File, text_field: str) -> bool:
     first_objects = [found[0] for found in lists if isinstance(found, list) and found and isinstance(found[0], dict)]
     if any(records.has_content(record, text_field) for record in (value, *first_objects)):
         return False
-    return has_usual_name or (isinstance(value, dict) and stop == len(text) and not first_objects)
+    is_lookup = isinstance(value, dict) or (isinstance(value, list) and all(map(_is_name, value)))
+    return has_usual_name or (is_lookup and stop == len(text) and not first_objects)
+
+
+def _is_name(value: object) -> bool:
+    """Tell whether a list's element could name a class, and is too short to be a document."""
+    return not isinstance(value, dict) and len(str(value)) <= _MOST_NAME_CHARACTERS
 
 
 def _notes_beside_records(files: dict[str, File], other_data: dict[str, int]) -> list[str]:

@@ -34,7 +34,20 @@ def split_names(paths: Iterable[str], saved: dict[str, str]) -> dict[str, str | 
             names[path] = naming.usual_split(found[1])
         else:
             names[path] = _by_words(by_folder, name)
-    return names
+    return names | _by_twins([path for path, name in names.items() if name is None])
+
+
+def _by_twins(paths: list[str]) -> dict[str, str | None]:
+    """Name the splits of `mytrain` and `mytest`. A word inside another counts only if it has such a twin."""
+    inside = {path: naming.splits_run_together(path) for path in paths}
+    seen = {pair for pairs in inside.values() for pair in pairs}
+    twins = {rest for split, rest in seen if split != TRAIN and (TRAIN, rest) in seen}
+    if not twins:
+        edges = [{split for split, rest in pairs if "*" in (rest[0], rest[-1])} for pairs in inside.values()]
+        may_be_splits = all(edges) and {TRAIN} in edges and any(TRAIN not in splits for splits in edges)
+        return dict.fromkeys(paths, _AMBIGUOUS) if may_be_splits else {}
+    named = {path: {split for split, rest in pairs if rest in twins} for path, pairs in inside.items()}
+    return {path: splits.pop() if len(splits) == 1 else _AMBIGUOUS for path, splits in named.items() if splits}
 
 
 def _by_words(by_folder: set[str], name: str) -> str | None:

@@ -131,6 +131,7 @@ class FileFormat(Format):
     file: File
     extensions: tuple[str, ...]
     stored_name: str  # in saved states, so it can never change
+    declared: Mapping[str, Any] = {}  # how a data set's card says that it is read
 
     def __init__(self, file: File, reading: Reading) -> None:
         self.file, self.reading, self.name = file, reading, file.name

@@ -101,6 +101,8 @@ class Json(_Lines):
 
     def _records_key(self, head: bytes) -> str | None:
         """Find the key with the records, if the file is one object that is not itself a record."""
+        if "field" in self.declared:
+            return str(self.declared["field"])
         text = JsonText(iter([head.decode(errors="replace")]), self.name)
         found = None
         try:
@@ -150,8 +152,10 @@ class Json(_Lines):
                 yield text.value()
 
     def _values_under(self, text: JsonText, key: str) -> Iterator[tuple[object, int]]:
+        is_found = False
         for other in text.keys():  # noqa: SIM118
             if other == key:
+                is_found = True
                 yield from text.elements()
                 continue
             has_records = False
@@ -159,11 +163,13 @@ class Json(_Lines):
                 has_records = any(self._is_record(other, element) for element, _ in text.elements())
             else:
                 text.value()
-            if has_records or self._is_content(other):
+            if (has_records or self._is_content(other)) and "field" not in self.declared:
                 raise DataError(
                     f"{self.name} has something to train on under both `{key}` and `{other}`. "
                     "Save the records that you mean as a file of their own."
                 )
+        if not is_found:
+            raise DataError(f"{self.name} has no key `{key}`, under which its card says that the records are")
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         return super().locate(unit, index, reader) if self._is_lines else f"record {index + 1:,}"

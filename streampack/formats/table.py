@@ -1,29 +1,24 @@
-"""Read CSV and TSV. The header is the first row that names the text field, under the separator that makes it so."""
+"""Read CSV and TSV."""
 
 import csv
 import re
 from collections.abc import Iterator
 from itertools import chain
-from typing import IO, NamedTuple
+from typing import IO
 
 from streampack.core import records
 from streampack.core.records import OTHER_CONTENT, BadRecord, Record
 from streampack.errors import DataError
 from streampack.formats.base import Chunk, Wanted, chunked
-from streampack.formats.csv_rows import Escaped, lines_of, rows_of
+from streampack.formats.csv_rows import Escaped, UnaskedEscape, escaped_rows, has_escapes, lines_of, rows_of
 from streampack.formats.lines import TextFormat
+from streampack.formats.table_header import find_header
 from streampack.storage import Reader
 
-_SEPARATORS = ",\t;|"
 _MOST_TITLE_ROWS = 20
 _OPEN_CELL = re.compile(r'"(?:[^"]|"")*+')
 _CLOSED_CELL = re.compile(_OPEN_CELL.pattern + '"')
-
-
-class _Header(NamedTuple):
-    row: int
-    separator: str
-    names: list[str]
+_NAMED_BY_SPARK = re.compile(r"part-\d+-.*[-.]c\d{3}\.")
 
 
 class Table(TextFormat):
@@ -42,35 +37,34 @@ class Table(TextFormat):
         head, read = _head(pieces)
         if not head:
             return
-        titles, separator, names = self._header(head, wanted.fields or (self.reading.text_field, *OTHER_CONTENT))
-        num_rows = titles + 1
+        fields = wanted.fields or (self.reading.text_field, *OTHER_CONTENT)
+        num_rows, separator, names = find_header(self.name, head, fields, self.reading)
         yield from [(None, 0)] * num_rows
         rest = chain([read[len("".join(head[:num_rows]).encode(errors="surrogateescape")) :]], pieces)
-        is_spaced = head[titles].count(separator + " ") == len(names) - 1 > 0
-        rows = _tab_rows(lines_of(rest), len(names)) if separator == "\t" else rows_of(rest, separator, is_spaced)
+        is_spaced = head[max(0, num_rows - 1)].count(separator + " ") == len(names) - 1 > 0
         try:
-            for cells in rows:
+            for cells in self._rows(rest, separator, len(names), is_spaced):
                 num_rows += 1
                 yield self._record(names, cells), sum(map(len, cells))
+        except UnaskedEscape:
+            raise DataError(
+                f"{self.name}, at or after row {num_rows + 1:,}: a backslash escapes a quote, as Spark writes it. "
+                "Set `escape` to a backslash; or to '\"', if backslashes are only text."
+            ) from None
         except csv.Error as error:
-            message = f"{self.name}, row {num_rows + 1:,}: {error}. The file is cut, or a quote is not closed."
-            raise DataError(message) from None
+            raise DataError(
+                f"{self.name}, row {num_rows + 1:,}: {error}. The file is cut, or a quote is not closed. "
+                "If a character such as a backslash escapes its quotes, set `escape` to that."
+            ) from None
 
-    def _header(self, head: list[str], fields: tuple[str, ...]) -> _Header:
-        usual = "\t" if ".tsv" in f"{self.name}.{self.reading.extension}".lower() else ","
-        separators = self.reading.separator or usual + _SEPARATORS
-        candidates = [_Header(row, own, _names(line, own)) for row, line in enumerate(head) for own in separators]
-        asked = set(map(str.lower, fields))
-        naming = [header for header in candidates if not asked.isdisjoint(map(str.lower, header.names))]
-        if not naming:
-            widest = max(candidates, key=lambda header: (len(header.names) > 1, -header.row, len(header.names)))
-            if self.reading.transform:  # which may make the field
-                return widest
-            raise DataError(f"{self.name}: {records.no_such_field(fields[0], 'text_field', widest.names)}")
-        header = naming[0]
-        if repeated := [field for field in fields if header.names.count(field) > 1]:
-            raise DataError(f"{self.name} has more than one column called `{repeated[0]}`; rename the others")
-        return header
+    def _rows(self, pieces: Iterator[bytes], separator: str, num_columns: int, is_spaced: bool) -> Iterator[list[str]]:
+        escape = self.reading.escape
+        if escape and escape != '"':
+            # Spark escapes nothing outside quotes, where Python and pandas do.
+            return escaped_rows(pieces, separator, escape, bool(_NAMED_BY_SPARK.match(self.file.base_name)))
+        if separator == "\t":
+            return _tab_rows(lines_of(pieces), num_columns, refuses_escapes=not escape)
+        return rows_of(pieces, separator, is_spaced, refuses_escapes=not escape)
 
     def _record(self, names: list[str], cells: list[str]) -> Record | BadRecord | None:
         if all(map(str.isspace, filter(None, cells))):
@@ -78,7 +72,9 @@ class Table(TextFormat):
         if isinstance(cells, Escaped) and not all(map(records.is_whole, cells)):
             return BadRecord("it is not valid UTF-8; set `encoding` to the file's own, such as cp1252")
         if any(cells[len(names) :]) or len(cells) < len(names) - names.count(""):
-            return BadRecord(f"it has {len(cells)} cells under {len(names)} columns; check its quotes and separators")
+            return BadRecord(
+                f"it has {len(cells)} cells under {len(names)} columns; check its quotes, separators and `escape`"
+            )
         cells = [cell.replace("\r\n", "\n").replace("\r", "\n") if "\r" in cell else cell for cell in cells]
         return dict(zip(names, cells, strict=False))
 
@@ -99,11 +95,7 @@ def _head(pieces: Iterator[bytes]) -> tuple[list[str], bytes]:
     return head if num_left < _MOST_TITLE_ROWS else [], b"".join(read)
 
 
-def _names(line: str, separator: str) -> list[str]:
-    return [name.strip() for name in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])]
-
-
-def _tab_rows(lines: Iterator[str], num_columns: int) -> Iterator[list[str]]:
+def _tab_rows(lines: Iterator[str], num_columns: int, refuses_escapes: bool) -> Iterator[list[str]]:
     """Spreadsheets quote a TSV's cells, and most data sets do not: there a quote is only text.
 
     The first line that no spreadsheet would have written settles it for the rest of the file.
@@ -118,6 +110,8 @@ def _tab_rows(lines: Iterator[str], num_columns: int) -> Iterator[list[str]]:
             if is_quoted and is_open:
                 ahead.append(following := next(lines, ""))
                 is_quoted = '"' in following or num_columns == 1 or following.count("\t") != num_columns - 1
+            if not is_quoted and refuses_escapes and has_escapes(line.encode(errors="replace"), "\t"):
+                raise UnaskedEscape
         if is_quoted and '"' in line:
             cells = next(csv.reader(chain([line], ahead, lines), delimiter="\t", strict=True))
             ahead.clear()

@@ -91,7 +91,7 @@ class Tar(SequentialFormat):
                 if link not in linked:
                     raise OSError(f"{name} is a link to {link}, which is not in the tar")
                 data = linked[link]
-            if data is None or "." not in name.rpartition("/")[2] or _is_hidden(name):
+            if data is None or "." not in name.rpartition("/")[2] or _is_hidden(name, self.reading.text_field):
                 passed_over.add(name)
             else:
                 yield {"fname": name, "data": data, "__url__": ""}
@@ -193,10 +193,11 @@ class Tar(SequentialFormat):
         return None
 
 
-def _is_hidden(name: str) -> bool:
+def _is_hidden(name: str, text_field: str) -> bool:
     """Tell whether a member is hidden. webdataset keeps names that start with two underscores for itself."""
     base = name.rpartition("/")[2]
-    return base.startswith((".", "__")) or name.startswith("__")
+    is_reserved = base.startswith("__") and not base.endswith(f".{text_field}")  # but `__init__.py` may be a text
+    return base.startswith(".") or is_reserved or (name.startswith("__") and "/" in name)
 
 
 def _may_join(key: str, family: dict[str, _Sample]) -> bool:

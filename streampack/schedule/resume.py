@@ -162,4 +162,5 @@ def _require_same(theirs: dict[str, str], ours: dict[str, str], label: str = "",
     )
     if fingerprints.DATA in differing:
         message += difference + ' If it read a whole folder whose files are named for splits, set `split` to "all".'
+        message += ' If that folder has a card, set `subset` to "*".'
     raise StateError(message)
