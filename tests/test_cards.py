@@ -1,6 +1,7 @@
 """A data set's card says which files are read and how, as it does for `datasets`."""
 
 import json
+from itertools import chain
 
 import datasets
 import fsspec
@@ -60,7 +61,7 @@ def test_a_cards_files_are_those_that_datasets_reads(published, configs, subset)
     root = published(*configs)
     expected = theirs(root, subset)
     assert {split: sorted(documents(root, subset=subset, split=split)) for split in expected} == expected
-    assert sorted(documents(root, subset=subset, split="all")) == sorted(sum(expected.values(), []))
+    assert sorted(documents(root, subset=subset, split="all")) == sorted(chain(*expected.values()))
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_columns_name_a_table_with_or_without_its_header(saved, tmp_path, separa
     ],
 )
 def test_a_row_of_data_is_not_taken_for_the_header(saved, data, transform):
-    with pytest.raises(DataError, match="no header.*`columns`"):
+    with pytest.raises(DataError, match=r"no header.*`columns`"):
         documents(saved("a.csv", data), transform=transform, on_error="skip")
 
 
@@ -84,5 +84,5 @@ def test_escaped_rows_are_those_that_python_wrote(rows, quoting, doublequote):
 
 
 def test_a_cut_table_with_escapes(saved):
-    with pytest.raises(DataError, match="row 3.*not closed"):
+    with pytest.raises(DataError, match=r"row 3.*not closed"):
         documents(saved("a.csv", b'text\na\n"b\\"\n'), escape="\\")

@@ -42,10 +42,15 @@ def rows_of(
         yield from rows
         held, num_held = [rest], len(rest)
         num_wanted = 2 * num_held  # so that a huge cell is not looked through again for each piece
-    if refuses_escapes and has_escapes(b"".join(held), separator) and not _whole_rows(b"".join(held), separator):
-        raise UnaskedEscape
+    if refuses_escapes:
+        refuse_escapes(b"".join(held), separator)
     unread = chain([b"".join(held)], pieces)
     yield from map(Escaped, csv.reader(lines_of(unread), delimiter=separator, strict=True, skipinitialspace=is_spaced))
+
+
+def refuse_escapes(data: bytes, separator: str) -> None:
+    if has_escapes(data, separator) and _whole_rows(data, separator) is None:
+        raise UnaskedEscape
 
 
 def has_escapes(data: bytes, separator: str) -> bool:

@@ -160,7 +160,7 @@ class Json(_Lines):
                 continue
             has_records = False
             if text.peek() == "[":
-                has_records = any(self._is_record(other, element) for element, _ in text.elements())
+                has_records = sum(self._is_record(other, element) for element, _ in text.elements()) > 0
             else:
                 text.value()
             if (has_records or self._is_content(other)) and "field" not in self.declared:

@@ -10,7 +10,15 @@ from streampack.core import records
 from streampack.core.records import OTHER_CONTENT, BadRecord, Record
 from streampack.errors import DataError
 from streampack.formats.base import Chunk, Wanted, chunked
-from streampack.formats.csv_rows import Escaped, UnaskedEscape, escaped_rows, has_escapes, lines_of, rows_of
+from streampack.formats.csv_rows import (
+    Escaped,
+    UnaskedEscape,
+    escaped_rows,
+    has_escapes,
+    lines_of,
+    refuse_escapes,
+    rows_of,
+)
 from streampack.formats.lines import TextFormat
 from streampack.formats.table_header import find_header
 from streampack.storage import Reader
@@ -63,6 +71,9 @@ class Table(TextFormat):
             # Spark escapes nothing outside quotes, where Python and pandas do.
             return escaped_rows(pieces, separator, escape, bool(_NAMED_BY_SPARK.match(self.file.base_name)))
         if separator == "\t":
+            if not escape:  # a cell of several lines may hide its escapes from a look at each
+                refuse_escapes(first := next(pieces, b""), separator)
+                pieces = chain([first], pieces)
             return _tab_rows(lines_of(pieces), num_columns, refuses_escapes=not escape)
         return rows_of(pieces, separator, is_spaced, refuses_escapes=not escape)
 

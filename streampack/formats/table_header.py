@@ -10,7 +10,8 @@ from streampack.errors import DataError
 
 _SEPARATORS = ",\t;|"
 _NO_HEADER = "If the table has no header, give the names of its columns as `columns`"
-_NUMBER_OR_SENTENCE = re.compile(r"[-+]?\d*\.?\d+|.*\s.*[.!?]|(\S+\s+){5}.*")
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+")
+_SENTENCE = re.compile(r".*\s.*[.!?]|(\S+\s+){5}.*")
 
 
 class Header(NamedTuple):
@@ -56,13 +57,15 @@ def _may_be_data(header: Header, rows: list[list[str]], asked: set[str]) -> bool
     names = [name for name in header.names if name]
     if header.num_rows > 1 and sum(map(bool, rows[header.num_rows - 2])) == len(names):
         return True
-    others = [name for name in names if name.lower() not in asked]
-    are_values = [_NUMBER_OR_SENTENCE.fullmatch(name) is not None for name in others]
-    if len(others) < len(names):
-        return bool(others) and all(are_values)
     below = [row for row in rows[header.num_rows :] if row != header.names]
-    recurs = any(name and name == cell for row in below for name, cell in zip(header.names, row, strict=False))
-    return recurs or any(are_values)
+    cells = [pair for row in below for pair in zip(header.names, row, strict=False)]
+    others = [name for name in names if name.lower() not in asked]
+    are_values = [bool(_NUMBER.fullmatch(name) or _SENTENCE.fullmatch(name)) for name in others]
+    if len(others) == len(names):
+        return any(are_values) or any(name and name == cell for name, cell in cells)
+    # A word such as "text" above longer texts is a header, even beside years.
+    is_among_words = all(len(cell.split()) <= 1 for name, cell in cells if name.lower() in asked)
+    return bool(others) and all(are_values) and (is_among_words or any(map(_SENTENCE.fullmatch, others)))
 
 
 def _cells(line: str, separator: str) -> list[str]:
