@@ -49,7 +49,9 @@ class Table(TextFormat):
         num_rows, separator, names = find_header(self.name, head, fields, self.reading)
         yield from [(None, 0)] * num_rows
         rest = chain([read[len("".join(head[:num_rows]).encode(errors="surrogateescape")) :]], pieces)
-        is_spaced = head[max(0, num_rows - 1)].count(separator + " ") == len(names) - 1 > 0
+        line = head[max(0, num_rows - 1)]
+        is_spaced = line.count(separator + " ") == len(names) - 1 > 0
+        is_spaced = is_spaced and (num_rows > 0 or line.count(separator) == len(names) - 1)  # and not inside a cell
         try:
             for cells in self._rows(rest, separator, len(names), is_spaced):
                 num_rows += 1
