@@ -1,8 +1,9 @@
 """Read records that are already tokenized, with their own padding, loss marks and boundaries."""
 
+import re
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from streampack.core.tokens import (
     CONTEXT_NEXT,
     DOCUMENT,
     ID_MASK,
+    NO_TOKEN,
     SPECIAL,
     SpacedTokens,
     Tokens,
@@ -24,10 +26,37 @@ _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 # What a text could not say: where the loss is, and where packed documents meet.
 MARK_FIELDS = frozenset(("labels", *_LOSS_MASKS, "position_ids", "seq_lengths"))
 MASK_FIELDS = frozenset(("attention_mask", "special_tokens_mask", *MARK_FIELDS))
+_NAMES_IDS = re.compile(r"(.*[_.])?(ids|tokens)", re.IGNORECASE)
+_ONLY_NUMBERS = re.compile(r"[-\[\](){}\d\s,.]+")
+
+
+class Framing(NamedTuple):
+    """This says how a token file ends its documents, and what one that lacks a BOS or an end is given."""
+
+    ends: tuple[int, ...] = ()  # the ids that serve as its EOS
+    tail: int | None = None
+    adds_bos: bool = True
+
+
+class FileIds(np.ndarray):
+    """These ids are a token file's. Each slice and view of them can tell that file's framing."""
+
+    framing: Framing
+
+    @staticmethod
+    def of(ids: np.ndarray, framing: Framing) -> FileIds:
+        framed = ids.view(FileIds)
+        framed.framing = framing
+        return framed
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.framing = getattr(source, "framing", Framing())
 
 
 class Ids(bytes):
     """This document is already tokenized, and holds uint32 ids with flags."""
+
+    framing: Framing | None = None  # if it comes from a token file
 
 
 def are_among(kinds: set[type]) -> bool:
@@ -35,27 +64,82 @@ def are_among(kinds: set[type]) -> bool:
     return Ids in kinds or memoryview in kinds
 
 
-def from_views(documents: list[Any]) -> Tokens:
-    """Join the documents of token files, whose ids may differ in width."""
-    if len(set(map(attrgetter("format"), documents))) > 1:
-        return Tokens.join(list(map(np.asarray, documents)))
-    ids = np.frombuffer(b"".join(documents), np.asarray(documents[0]).dtype)
-    return Tokens(ids.astype(np.uint32), offsets_of(lengths_of(documents)))
-
-
-def without_frames(tokens: Tokens, bos: int | None, eos: int | None) -> Tokens:
-    """Take their own BOS and EOS off sequences that have no flags and are not empty, so that they get no second."""
+def from_views(documents: list[Any], bos: int | None, eos: int | None) -> Tokens:
+    """Join the documents of token files, without their own BOS and EOS, so that they get no second."""
+    tokens = _joined(documents)
     starts, lasts = tokens.offsets[:-1], tokens.offsets[1:] - 1
+    frames = None
     has_eos = has_bos = np.zeros(len(lasts), bool)
     if eos is not None:
         has_eos = tokens.ids[lasts] == eos
     if bos is not None:
         has_bos = (tokens.ids[starts] == bos) & ~(has_eos & (starts == lasts))
-    num_bos = np.count_nonzero(has_bos)
-    if num_bos in (0, len(lasts)) and np.count_nonzero(has_eos) == len(lasts):
-        return SpacedTokens(tokens.ids, lasts, has_heads=bool(num_bos))
-    lengths = tokens.lengths - has_bos - has_eos
-    return Tokens(gather(tokens.ids, starts + has_bos, lengths), offsets_of(lengths))
+    if (eos is not None and not has_eos.all()) or (bos is not None and not has_bos.all()):
+        framings = list(map(attrgetter("obj.framing"), documents))
+        frames, has_eos = _frames(framings, has_bos, tokens.ids[lasts], bos, eos)
+    has_heads = bool(has_bos.all())
+    if has_eos.all() and (has_heads or not (has_bos.any() or bos is not None)):
+        bare: Tokens = SpacedTokens(tokens.ids, lasts, has_heads)
+    else:
+        lengths = tokens.lengths - has_bos - has_eos
+        bare = Tokens(gather(tokens.ids, starts + has_bos, lengths), offsets_of(lengths))
+    bare.frames = frames
+    return bare
+
+
+def _joined(documents: list[Any]) -> Tokens:
+    if len(set(map(attrgetter("format"), documents))) > 1:  # the files' ids differ in width
+        return Tokens.join(list(map(np.asarray, documents)))
+    ids = np.frombuffer(b"".join(documents), np.asarray(documents[0]).dtype)
+    return Tokens(ids.astype(np.uint32), offsets_of(lengths_of(documents)))
+
+
+def _frames(
+    framings: list[Framing], has_bos: np.ndarray, last_ids: np.ndarray, bos: int | None, eos: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Give the BOS and the EOS that each document is to have, and whether it has that EOS already."""
+    frames = np.full((len(framings), 2), NO_TOKEN)
+    has_eos = np.zeros(len(framings), bool)
+    numbers = {framing: number for number, framing in enumerate(set(framings))}
+    own_numbers = np.fromiter(map(numbers.__getitem__, framings), np.int64, len(framings))
+    for framing, number in numbers.items():
+        is_own = own_numbers == number
+        if bos is not None:
+            frames[is_own & (has_bos | framing.adds_bos), 0] = bos
+        if eos is not None:
+            frames[is_own, 1] = NO_TOKEN if framing.tail is None else framing.tail
+            for end in (eos, *framing.ends):
+                has_eos |= is_own & (last_ids == end)
+    frames[has_eos, 1] = last_ids[has_eos]
+    return frames, has_eos
+
+
+def view_as_ids(view: Any) -> Ids:
+    document = Ids(np.array(view, np.uint32).tobytes())
+    document.framing = view.obj.framing
+    return document
+
+
+def frame_of(document: bytes, bos: int | None, eos: int | None) -> tuple[int, int]:
+    """Give the BOS and the EOS that any one document is to have."""
+    if isinstance(document, Ids) and (framing := document.framing):
+        ids = np.frombuffer(document, np.uint32)
+        first, last = int(ids[0]) & ID_MASK, int(ids[-1]) & ID_MASK
+        bos = bos if framing.adds_bos or first == bos else None
+        if eos is not None:
+            eos = last if last in (eos, *framing.ends) else framing.tail
+    return NO_TOKEN if bos is None else bos, NO_TOKEN if eos is None else eos
+
+
+def names_ids(field: str) -> bool:
+    return _NAMES_IDS.fullmatch(field) is not None
+
+
+def spells_ids(value: object, field: str) -> bool:
+    """Tell whether a value is a list of ids that a table holds as text. In any other field, that is a text."""
+    if not (isinstance(value, str) and names_ids(field)):
+        return False
+    return field.lower().endswith("ids") or _ONLY_NUMBERS.fullmatch(value) is not None
 
 
 def has_marks(fields: Iterable[str]) -> bool:
@@ -72,9 +156,14 @@ def marked_ids(record: Record, vocabulary_size: int) -> Ids | None:
 
 def as_ids(record: Record, field: str, vocabulary_size: int) -> Ids:
     """Give a record's token ids, less those that an attention mask marks as padding."""
-    ids = _numbers(lookup(record, field))
+    given = lookup(record, field)
+    ids = _numbers(given)
     if ids is None or (len(ids) and ids.dtype.kind not in "iu"):
-        raise BadRecord(f"`{field}` is neither a string nor a list of token ids")
+        is_text = isinstance(given, str)
+        problem = (
+            f"is {given[:40]!r}, not a whole list of ids" if is_text else "is neither a string nor a list of token ids"
+        )
+        raise BadRecord(f"`{field}` {problem}")
     if len(ids) and not 0 <= ids.min() <= ids.max() < vocabulary_size:
         raise BadRecord(f"`{field}` has ids outside the tokenizer's {vocabulary_size:,}; use the one that made them")
     flagged = ids.astype(np.uint32)
@@ -88,12 +177,17 @@ def as_ids(record: Record, field: str, vocabulary_size: int) -> Ids:
         starts = _starts(record, ids, is_real)
         flagged = flagged[is_real]
         flagged[starts] |= DOCUMENT
-    return Ids(flagged.tobytes())
+    document = Ids(flagged.tobytes())
+    if isinstance(given, FileIds):
+        document.framing = given.framing
+    return document
 
 
 def documents_in(record: Ids, bos: int | None, eos: int | None) -> list[np.ndarray]:
     """Give a tokenized record's documents without their BOS and EOS, so that they get no second."""
     ids = np.frombuffer(record, np.uint32)
+    if record.framing:
+        eos = frame_of(record, bos, eos)[1]
     if ids.max(initial=0) < DOCUMENT:
         return [_unframed(ids, bos, eos)]
     packed = np.split(ids & ~np.uint32(DOCUMENT), np.flatnonzero(ids >= DOCUMENT))
@@ -114,10 +208,15 @@ def _unframed(ids: np.ndarray, bos: int | None, eos: int | None) -> np.ndarray:
 
 def _numbers(value: object) -> np.ndarray | None:
     try:
-        found = np.asarray(value)
-    except ValueError:  # lists of different lengths
+        found = _spelled(value) if isinstance(value, str) else np.asarray(value)
+    except ValueError, OverflowError:  # lists of different lengths, or text that is no list
         return None
     return found if found.ndim == 1 and found.dtype.kind in "iubf" else None
+
+
+def _spelled(text: str) -> np.ndarray:
+    """Read whole numbers as Python, NumPy or SQL print a list of them."""
+    return np.array(text.strip().strip("[](){}").replace(",", " ").split(), np.int64)
 
 
 def _mask(record: Record, field: str, ids: np.ndarray) -> np.ndarray | None:
@@ -136,7 +235,9 @@ def _is_target(record: Record, ids: np.ndarray, is_real: np.ndarray) -> np.ndarr
             if ((mask != 0) & (mask != 1)).any():
                 raise BadRecord(f"`{field}` weighs tokens, and a batch can only keep or ignore each: make it 0 or 1")
             is_target &= mask == 1
-    is_class = np.isscalar(record.get("labels"))
+    given = record.get("labels")
+    is_list = isinstance(given, str) and _ONLY_NUMBERS.fullmatch(given) and len(given.replace(",", " ").split()) > 1
+    is_class = np.isscalar(given) and not is_list
     if not is_class and (labels := _mask(record, "labels", ids)) is not None:
         is_target &= _is_labelled(labels, ids, is_real)
     return is_target

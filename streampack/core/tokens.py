@@ -20,6 +20,8 @@ CONTEXT = 1 << 27  # attended to, but never a target
 SECOND = 1 << 26  # in the second text of a pair
 CONTEXT_NEXT = 1 << 25  # an EOS that is added after this token is CONTEXT
 
+NO_TOKEN = -1
+
 _GATHERED = 2048
 _LONG_TOKENS = 128
 
@@ -29,6 +31,7 @@ class Tokens:
 
     labels: np.ndarray | None = None  # 32 bits for each sequence, when it is to be classified
     owners: np.ndarray | None = None  # each sequence's document, where one may give several
+    frames: np.ndarray | None = None  # each sequence's own BOS and EOS, or NO_TOKEN, if not the usual ones
     cuts: np.ndarray | None = None  # the offsets of sentences, when rows are to end with one
 
     def __init__(self, ids: np.ndarray, offsets: np.ndarray) -> None:
@@ -56,6 +59,8 @@ class Tokens:
         kept.cuts = self.cuts
         if self.labels is not None:
             kept.labels = self.labels[lengths > 0]
+        if self.frames is not None:
+            kept.frames = self.frames[lengths > 0]
         return kept
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from streampack.config import Reading
-from streampack.core import records
+from streampack.core import records, tokenized
 from streampack.core.records import BadRecord, Composed, Record
 from streampack.core.tokens import lengths_of
 from streampack.corpus.filters import NO_FILTERS, Filters
@@ -80,7 +80,7 @@ class Documents:
         self._conditions = [Condition(*condition) for condition in reading.where or []]
         filtered = (*(field for field, _, _ in reading.where or []), *self.filtered_later)
         fields = None if reading.transform else self.fields
-        is_plain = self.is_text and not (filtered or reading.transform)
+        is_plain = self.is_text and not (filtered or reading.transform or tokenized.names_ids(reading.text_field))
         text_field = reading.text_field if is_plain else None
         self._wanted = Wanted(fields, filtered, text_field, self.vocabulary, self.bounds_chunks)
 

@@ -19,6 +19,7 @@ from streampack.corpus.splits import Interval, split_interval
 from streampack.errors import ConfigError, Missing
 from streampack.formats import BY_EXTENSION, FileFormat, Format, format_for, format_of
 from streampack.formats.compression import COMPRESSIONS, named_compression, without_compression
+from streampack.formats.token_neighbours import is_cache
 from streampack.storage import File, Store
 from streampack.storage.reader import SMALL_SOURCE_BYTES
 from streampack.storage.store import is_chained
@@ -135,7 +136,10 @@ class _Search:
             return index.found_in(pinned, file, self._reading, self._store)
         if file:
             return Found([as_input(file, self._reading)])
-        return Folder(store, path, listing.files_under(store, path), self._reading, self.passed_over).find()
+        files = listing.files_under(store, path)
+        if all(is_cache(inner.removeprefix(path)) for inner in files) and (file := _megatron_index(store, path)):
+            return Found([as_input(file, self._reading)])  # Megatron names its cache's folder after the prefix
+        return Folder(store, path, files, self._reading, self.passed_over).find()
 
     def _glob(self, store: Store, pattern: str) -> Found:
         root, rest = listing.split_glob(store, pattern)

@@ -19,7 +19,8 @@ from streampack.corpus.unreadable import refuse_other_compression
 from streampack.errors import ConfigError, DataError
 from streampack.formats import format_for, format_of
 from streampack.formats.text import PlainText
-from streampack.formats.tokens import COMPANIONS, TokenFile
+from streampack.formats.token_neighbours import companions_among
+from streampack.formats.tokens import TokenFile
 from streampack.storage import File
 
 _CACHED_BY_DATASETS = re.compile(r"cache-[0-9a-f]{16}\w*\.arrow")
@@ -75,10 +76,10 @@ def data_files(
 
 
 def _without_companions(files: dict[str, File], reading: Reading) -> dict[str, File]:
-    """Leave out the indexes and notes that belong to a token file, which that file finds by itself."""
-    paths = [path.lower() for path, file in files.items() if format_for(file.base_name, reading) is TokenFile]
-    companions = {path.removesuffix(of) + own for own, of in COMPANIONS.items() for path in paths if path.endswith(of)}
-    return {path: file for path, file in files.items() if path.lower() not in companions}
+    """Leave out the indexes, masks, caches and notes that belong to a token file."""
+    paths = [path for path, file in files.items() if format_for(file.base_name, reading) is TokenFile]
+    companions = companions_among(files, paths)
+    return {path: file for path, file in files.items() if path not in companions}
 
 
 def _reason_by_name(path: str, file: File, reading: Reading) -> str | None:

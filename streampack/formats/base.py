@@ -49,6 +49,10 @@ class Vocabulary(NamedTuple):
     bos: int | None
     eos: int | None
     adds_eos: bool  # whether a document that lacks one will get it
+    adds_bos: bool = False
+    controls: tuple[int, ...] = ()
+    usual_bos: int | None = None  # of a base model, where the tokenizer's own may start and end a turn
+    usual_eos: int | None = None
 
 
 class Wanted(NamedTuple):

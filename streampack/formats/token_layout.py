@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from streampack.errors import ConfigError, DataError, Missing
+from streampack.errors import ConfigError, DataError
 from streampack.formats.compression import MAGIC_BYTES, found_compression
 from streampack.formats.token_index import DatatroveIndex, MegatronIndex, TokenIndex
+from streampack.formats.token_neighbours import beside, mask_of, words_in
 from streampack.storage import File, Reader
 
 _HEAD_BYTES = 16 << 10
@@ -16,6 +17,9 @@ _NPY_MAGIC = b"\x93NUMPY"
 _LLM_C_HEAD = struct.Struct("<iii")  # of its 1,024 bytes: magic, version, tokens
 _LLM_C_HEAD_BYTES = 1024
 _LLM_C_DTYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+# A width, the value below which its ids lie, and how many must do so for that to be no chance.
+_WIDER = (("int64", 1 << 24, 3), ("uint32", 1 << 19, 16), ("uint16", 1 << 11, 16))
+_NO_MASK = "Restore both files. If it does not give the loss, move it away."
 
 
 @dataclass
@@ -23,48 +27,78 @@ class Layout:
     dtype: np.dtype
     offset: int = 0  # of the first token
     index: TokenIndex | None = None
-    losses: File | None = None  # datatrove's: a byte for each token, 0 where it has no loss
+    mask: Mask | None = None
 
     @property
     def companions(self) -> list[File]:
-        return [file for file in (self.index.file if self.index else None, self.losses) if file]
+        return [own.file for own in (self.index, self.mask) if own]
 
 
-def beside(file: File, ending: str, instead_of: str = "") -> File | None:
-    """Find the file whose name has this ending, if there is one. A signed URL has no neighbours."""
-    if file.store.is_http and "?" in file.path:
-        return None
-    stem = file.path[: len(file.path) - len(instead_of)]
-    try:
-        return file.store.stat(stem + (ending.upper() if file.path[len(stem) :].isupper() else ending))
-    except Missing:
-        return None
+@dataclass
+class Mask:
+    """A mask has a number for each token of another file: 0 or 1, or else a label, which is the id or negative."""
+
+    file: File
+    dtype: np.dtype
+    offset: int
+
+    def between(self, start: int, stop: int, reader: Reader) -> np.ndarray:
+        first, last = (self.offset + token * self.dtype.itemsize for token in (start, stop))
+        return np.frombuffer(reader.read(self.file, first, last), self.dtype)
+
+    def has_loss(self, ids: np.ndarray, start: int, reader: Reader) -> np.ndarray:
+        """Tell which of these ids, which begin at token `start`, have a loss."""
+        values = self.between(start, start + len(ids), reader)
+        is_labels = self.dtype.itemsize > 1 and {"mask", "masks", "loss"}.isdisjoint(words_in(self.file.base_name))
+        has_loss: np.ndarray = values.astype(ids.dtype) == ids if is_labels else values == 1
+        is_known = has_loss | (values < 0 if is_labels else values == 0)
+        if not is_known.all():
+            at = int(is_known.argmin())
+            expected = f"the token's id ({ids[at]}) or negative" if is_labels else "0 or 1"
+            raise DataError(f"{self.file.name}: number {start + at:,} is {values[at]}, not {expected}. {_NO_MASK}")
+        return has_loss
 
 
 def find_layout(file: File, given: str | None, reader: Reader) -> Layout:
     head = reader.read(file, 0, min(file.size, _HEAD_BYTES))
-    layout = _from_npy(file, head) or _from_llm_c(file, head) or _from_index(file, reader)
+    mask = mask_of(file)
+    layout = _declared(file, head, reader)
+    if layout and layout.dtype.kind not in "iu":
+        raise DataError(f"{file.name} holds {layout.dtype.name}, not token ids")
     if layout and given and layout.dtype.name != given:
         raise ConfigError(f"{file.name} holds {layout.dtype.name}, and `dtype` says {given}: leave `dtype` out")
     if layout is None:
         layout = _flat(file, head, given)
-    if file.base_name.lower().endswith(".ds") and (losses := beside(file, ".loss")):
-        if losses.size * layout.dtype.itemsize != file.size:
-            raise DataError(f"{losses.name} does not have one byte for each token of {file.name}. Restore both.")
-        layout.losses = losses
+    if mask and (num_tokens := (file.size - layout.offset) // layout.dtype.itemsize):
+        layout.mask = _mask(mask, file, num_tokens, reader)
     return layout
 
 
+def _declared(file: File, head: bytes, reader: Reader) -> Layout | None:
+    return _from_npy(file, head) or _from_llm_c(file, head) or _from_index(file, reader)
+
+
+def _mask(file: File, data: File, num_tokens: int, reader: Reader) -> Mask:
+    layout = _declared(file, reader.read(file, 0, min(file.size, _HEAD_BYTES)), reader)
+    if layout is None:
+        width = file.size // num_tokens
+        is_wide = width in (2, 4, 8) and not file.base_name.lower().endswith(".loss")
+        layout = Layout(np.dtype(f"<i{width}" if is_wide else "u1"))
+    if file.size != layout.offset + num_tokens * layout.dtype.itemsize:
+        raise DataError(f"{file.name} does not have one number for each token of {data.name}. {_NO_MASK}")
+    return Mask(file, layout.dtype, layout.offset)
+
+
 def _from_npy(file: File, head: bytes) -> Layout | None:
-    if not head.startswith(_NPY_MAGIC):
+    if not head.startswith(_NPY_MAGIC) and b"'fortran_order'" not in head[:128]:
         return None
     stream, npy = io.BytesIO(head), np.lib.format
     try:
         read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
         shape, _, dtype = read_header(stream)
-    except ValueError as error:
-        raise DataError(f"{file.name} is cut or damaged: {error}") from None
-    if dtype.kind not in "iu":
+    except Exception as error:  # NumPy parses the header as Python, and lets the parser's own errors through
+        raise DataError(f"{file.name} is cut or damaged in its header: {error}. Restore it.") from None
+    if dtype.kind not in "iubf":
         raise DataError(f"{file.name} holds {dtype.name}, not token ids")
     if sum(size > 1 for size in shape) > 1:
         raise DataError(
@@ -110,14 +144,18 @@ def _flat(file: File, head: bytes, given: str | None) -> Layout:
     dtype = np.dtype(given).newbyteorder("<")
     if file.size % dtype.itemsize:
         raise DataError(f"{file.name} is cut, or does not hold {given}: its {file.size:,} bytes are no whole number")
-    _refuse_wider(file, np.frombuffer(head, dtype))
+    _refuse_wider(file, head, dtype)
     return Layout(dtype)
 
 
-def _refuse_wider(file: File, first_ids: np.ndarray) -> None:
-    """Refuse ids that are read at half their width. They stay inside the vocabulary, but every other one is near 0."""
-    high_halves, low_halves = first_ids[1::2], first_ids[::2]
-    if len(high_halves) >= 16 and high_halves.max() < 8 <= np.median(low_halves):
-        raise DataError(
-            f"{file.name} holds wider ids than {first_ids.dtype.name}: every other one is near 0. Change `dtype`."
-        )
+def _refuse_wider(file: File, head: bytes, given: np.dtype) -> None:
+    """Refuse ids that are read at a part of their width. They stay inside the vocabulary, but most are near 0."""
+    for name, limit, least_count in _WIDER:
+        wide = np.dtype(name).newbyteorder("<")
+        if wide.itemsize <= given.itemsize or file.size % wide.itemsize:
+            continue
+        ids = np.frombuffer(head, wide)
+        if len(ids) >= least_count and 0 <= ids.min() < ids.max() < limit and np.median(ids) >= 8:
+            raise DataError(
+                f'{file.name} holds wider ids than {given.name}: their upper bytes are near 0. Set `dtype` to "{name}".'
+            )

@@ -8,18 +8,21 @@ import numpy as np
 
 from streampack.config import Reading
 from streampack.core import keyed, records
+from streampack.core.tokenized import FileIds, Framing
 from streampack.core.tokens import distinct
 from streampack.errors import ConfigError, DataError
 from streampack.formats.base import CHUNK_BYTES, Chunk, FileFormat, Vocabulary, Wanted
-from streampack.formats.token_layout import Layout, beside, find_layout
+from streampack.formats.token_layout import Layout, find_layout
+from streampack.formats.token_neighbours import beside
+from streampack.formats.token_separators import Sample, Separators, find_separators
 from streampack.storage import File, Reader
 
 _UNIT_BYTES = 2 * CHUNK_BYTES
 _OVERHANG_TOKENS = 8 << 10  # read past a unit's end with it, where its last document mostly ends
 _PROBED_TOKENS = 16 << 20  # among which a file without an index must have an EOS
 _INDEX_SAMPLE_BYTES = 4 << 10
-# The endings of the files that belong to a token file, and the ending of that file.
-COMPANIONS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds", ".ds.metadata": ".ds", ".csv.gz": ".npy"}
+_SAMPLED_TOKENS = (16 << 10, 1 << 20)  # the second, if the first have no separator
+_MOST_BYTE_IDS = 512  # of a tokenizer that has one id for each byte, and its special ones
 
 
 class _Documents(NamedTuple):
@@ -70,11 +73,11 @@ class TokenFile(FileFormat):
     def _read(self, fetch: Callable[[], _Documents], reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         ids, edges = fetch()
         spans = pairwise((edges - edges[0]).tolist())
-        losses = self._layout(reader).losses
-        has_loss = np.frombuffer(reader.read(losses, int(edges[0]), int(edges[-1])), np.uint8) if losses else None
+        mask = self._layout(reader).mask
+        has_loss = mask.has_loss(ids, int(edges[0]), reader) if mask else None
         if has_loss is not None and not has_loss.all():
             yield Chunk([{"input_ids": ids[start:stop], "loss_mask": has_loss[start:stop]} for start, stop in spans])
-        elif wanted.text_field in ("text", "input_ids"):
+        elif wanted.text_field == "text" or (wanted.fields == ("input_ids",) and not wanted.filtered):
             view = ids.data  # which is sliced far sooner than an array
             yield Chunk([view[start:stop] for start, stop in spans], "ids")
         else:
@@ -86,7 +89,11 @@ class TokenFile(FileFormat):
 
     def _fetch(self, unit: int, reader: Reader, vocabulary: Vocabulary) -> _Documents:
         tokens = _Tokens(self.file, self._layout(reader), self.num_units, vocabulary, reader)
-        found = tokens.by_index(unit) if tokens.layout.index else tokens.by_eos(unit)
+        if tokens.layout.dtype.itemsize == 1 and self.reading.dtype and vocabulary.size > _MOST_BYTE_IDS:
+            raise ConfigError(
+                f"{self.name}: one byte cannot hold the tokenizer's {vocabulary.size:,} ids. Change `dtype`."
+            )
+        found = tokens.documents(unit)
         ids = found.ids
         if len(ids) and (ids.max() >= vocabulary.size or (ids.dtype.kind == "i" and ids.min() < 0)):
             at = int(np.argmax((ids < 0) | (ids >= vocabulary.size)))
@@ -94,7 +101,7 @@ class TokenFile(FileFormat):
                 f"{self.name}: token {found.edges[0] + at:,} is {ids[at]}, outside the tokenizer's "
                 f"{vocabulary.size:,} ids. Use the tokenizer that made the file, and check any `dtype`."
             )
-        return found
+        return found._replace(ids=FileIds.of(ids, tokens.framing_until(int(found.edges[-1]))))
 
 
 class _Tokens:
@@ -107,6 +114,38 @@ class _Tokens:
         self._vocabulary = vocabulary
         self._reader = reader
         self._count = (file.size - layout.offset) // layout.dtype.itemsize
+        self._separators = reader.memo.get((file, vocabulary), self._find_separators)
+        # With no EOS to add, a cut changes no token. So a flat file's unit in which nothing starts is a document.
+        self._may_cut = not (vocabulary.adds_eos or layout.index)
+
+    def _find_separators(self) -> Separators:
+        for count in _SAMPLED_TOKENS:
+            found = find_separators(self._sample(min(count, self._count)), self._vocabulary)
+            if found.are_seen or count >= self._count:
+                break
+        return found
+
+    def _sample(self, count: int) -> Sample:
+        index, mask = self.layout.index, self.layout.mask
+        edges = distinct(index.edges(0, count)) if index and count else None
+        ids = self._between(0, count if edges is None else int(edges[-1]))
+        return Sample(ids, edges, mask.has_loss(ids, 0, self._reader) if mask else None)
+
+    def framing_until(self, stop: int) -> Framing:
+        """Say what the documents of a unit that ends at this token may be given."""
+        framing, leading = self._separators.framing, self._separators.leading
+        return framing._replace(tail=leading) if leading is not None and stop == self._count else framing
+
+    def documents(self, unit: int) -> _Documents:
+        if not self._count:
+            return _Documents(self._between(0, 0), np.zeros(1, np.int64))
+        if not self.layout.index:
+            return self._by_separators(unit)
+        # The index is checked even where the separators overrule it.
+        edges = distinct(self.layout.index.edges(self._start_of(unit), self._start_of(unit + 1)))
+        if self._separators.are_used:
+            return self._by_separators(unit)
+        return _Documents(self._between(int(edges[0]), int(edges[-1])), edges)
 
     def _start_of(self, unit: int) -> int:
         return min(self._count, self._count * unit // self._num_units)
@@ -122,36 +161,23 @@ class _Tokens:
         limit = records.MAX_DOCUMENT_BYTES >> 20
         return DataError(f"{self._file.name}: a document after token {token:,} is over the limit of {limit} MB")
 
-    def by_index(self, unit: int) -> _Documents:
-        assert self.layout.index
-        if not self._count:
-            return _Documents(self._between(0, 0), np.zeros(1, np.int64))
-        edges = self.layout.index.edges(self._start_of(unit), self._start_of(unit + 1))
-        edges = distinct(edges)  # a document of no tokens is none
-        return _Documents(self._between(int(edges[0]), int(edges[-1])), edges)
-
     def _starts_in(self, ids: np.ndarray, first: int) -> np.ndarray:
-        """Find where documents start: after each EOS, and at each BOS.
+        """Find where documents start: by the file's separators.
 
         `ids` begin at token `first`, which is looked at only to tell about the one after it.
         """
-        eos, bos = self._vocabulary.eos, self._vocabulary.bos
-        is_start = ids[:-1] == eos if eos is not None else np.zeros(max(0, len(ids) - 1), bool)
-        if bos not in (None, eos):
-            is_start |= ids[1:] == bos
-        return is_start.nonzero()[0] + (first + 1)
+        return self._separators.starts_in(ids).nonzero()[0] + (first + 1)
 
-    def by_eos(self, unit: int) -> _Documents:
+    def _by_separators(self, unit: int) -> _Documents:
         start, stop = self._start_of(unit), self._start_of(unit + 1)
         first = max(0, start - 1)
         ids = self._between(first, stop + _OVERHANG_TOKENS)
         starts = self._starts_in(ids, first)
         num_own = int(starts.searchsorted(stop))
         edges = starts[: num_own + 1]
-        if not num_own and self._count:
+        if not num_own and not self._separators.are_seen:
             self._require_some_eos()
-        # With no EOS to add, a cut changes no token. So a unit in which nothing starts is a document by itself.
-        if start == 0 or not (num_own or self._vocabulary.adds_eos):
+        if start == 0 or (self._may_cut and not num_own):
             edges = np.append(start, edges)
         elif not num_own:
             return _Documents(ids[:0], np.array([start]))
@@ -164,7 +190,7 @@ class _Tokens:
     def _end_of_last(self, unit: int, found: int | None) -> int:
         """Find where a unit's last document ends. `found` is the next document's start, if that has been seen."""
         stop = self._start_of(unit + 1)
-        if self._vocabulary.adds_eos:
+        if not self._may_cut:
             return self._next_start(stop, self._count) if found is None else int(found)
         next_stop = self._start_of(unit + 2)
         end = self._next_start(stop, next_stop) if found is None else int(found)

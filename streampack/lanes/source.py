@@ -17,6 +17,7 @@ from streampack.formats.base import Vocabulary
 from streampack.formats.memory import SYNTHETIC, Synthetic
 from streampack.lanes.recipe import Recipe
 from streampack.storage import Reader
+from streampack.tokenize.base import usual_roles
 
 
 @dataclass
@@ -90,4 +91,14 @@ def _vocabulary(recipe: Recipe) -> Vocabulary:
     roles, spec = recipe.tokenizer.roles, recipe.spec
     bos = roles.get("bos") if spec.bos is None else spec.bos
     eos = roles.get("eos") if spec.eos is None else spec.eos
-    return Vocabulary(recipe.tokenizer.size, bos, eos, adds_eos=spec.eos is not None)
+    usual = usual_roles(recipe.tokenizer.controls)
+    return Vocabulary(
+        recipe.tokenizer.size,
+        bos,
+        eos,
+        adds_eos=spec.eos is not None,
+        adds_bos=spec.bos is not None,
+        controls=tuple(recipe.tokenizer.controls.values()),
+        usual_bos=usual.get("bos"),
+        usual_eos=usual.get("eos") if eos == roles.get("eos") else None,  # the user's own choice stands
+    )

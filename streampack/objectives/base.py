@@ -83,6 +83,8 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
             elif marked := tokenized.marked_ids(record, tokenizer.size):
                 return marked
         value = records.require(record, text_field, "text_field")
+        if tokenized.spells_ids(value, text_field):
+            return tokenized.as_ids(record, text_field, tokenizer.size)
         if isinstance(value, list | tuple) or np.ndim(value):
             if len(value) and isinstance(value[0], dict):
                 raise BadRecord(f'`{text_field}` looks like a conversation: set objective="chat"')
@@ -91,7 +93,7 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
 
     def plain_documents(self, chunk: list[Any], text_field: str, tokenizer: Tokenizer) -> list[bytes] | None:
         """Do quickly what `document` would for each record. None, or any error, means that one needs more care."""
-        if not self.reads_text_only:
+        if not self.reads_text_only or tokenized.names_ids(text_field):
             return None
         is_plain = all("input_ids" not in record or not tokenized.has_marks(record) for record in chunk)
         return [record[text_field].encode() for record in chunk] if is_plain else None
@@ -99,13 +101,11 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
         kinds: set[type] = set(map(type, documents))
         if kinds == {memoryview}:
-            return tokenized.without_frames(tokenized.from_views(documents), spec.bos, spec.eos)
+            return tokenized.from_views(documents, spec.bos, spec.eos)
         if not tokenized.are_among(kinds):
             gets_bos = spec.bos is not None and spec.style == "document"
             return tokenizer.encode_for_bos(documents) if gets_bos else tokenizer.encode(documents)
-        documents = [
-            Ids(np.array(one, np.uint32).tobytes()) if isinstance(one, memoryview) else one for one in documents
-        ]
+        documents = [tokenized.view_as_ids(one) if isinstance(one, memoryview) else one for one in documents]
         encoded = iter(tokenizer.encode([text for text in documents if not isinstance(text, Ids)]).split())
         sequences = [
             tokenized.documents_in(document, spec.bos, spec.eos) if isinstance(document, Ids) else [next(encoded)]
@@ -113,6 +113,8 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         ]
         tokens = Tokens.join(list(chain.from_iterable(sequences)))
         tokens.owners = np.repeat(np.arange(len(documents)), lengths_of(sequences))
+        if any(isinstance(document, Ids) and document.framing for document in documents):
+            tokens.frames = np.array([tokenized.frame_of(one, spec.bos, spec.eos) for one in documents])[tokens.owners]
         return tokens
 
     def encode_drawing(

@@ -95,7 +95,11 @@ class Causal(Objective, tag="causal", frozen=True):
                     parts = np.split(ids, [int(cut * (len(ids) + 1)) for cut in sorted(cuts)])
                 ids = fim.rearranged(parts, sentinels, order < self.fim_suffix_first)
             sequences.append(ids)
-        return Tokens.join(sequences)
+        rearranged = Tokens.join(sequences)
+        if tokens.frames is not None:
+            is_split = [draw[0] < self.fim and type(one) is bytes for one, draw in zip(documents, draws, strict=True)]
+            rearranged.frames = tokens.frames[np.cumsum(1 + 2 * np.array(is_split)) - 1]
+        return rearranged
 
     def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
         rows, widths = base.narrowed(given.tokens, batch_size, spec)

@@ -13,7 +13,17 @@ from typing import Annotated, ClassVar, Literal, Protocol
 import msgspec
 import numpy as np
 
-from streampack.core.tokens import CONTEXT, CONTEXT_NEXT, PADDING, SEGMENT, SPECIAL, SpacedTokens, Tokens, offsets_of
+from streampack.core.tokens import (
+    CONTEXT,
+    CONTEXT_NEXT,
+    NO_TOKEN,
+    PADDING,
+    SEGMENT,
+    SPECIAL,
+    SpacedTokens,
+    Tokens,
+    offsets_of,
+)
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 SLICE_BYTES = 512 << 10
@@ -164,27 +174,31 @@ def with_bos_and_eos(tokens: Tokens, bos: int | None, eos: int | None, has_bos: 
     if isinstance(tokens, SpacedTokens) and frames_all and tokens.has_heads == (bos is not None):
         return _in_spare_places(tokens, bos, eos)
     gets_bos = np.full(len(tokens.lengths), bos is not None)
+    gets_eos = np.full(len(tokens.lengths), eos is not None)
     if has_bos is not None:
         gets_bos &= has_bos
-    added = gets_bos.astype(np.int64) + (0 if eos is None else 1)
-    offsets = tokens.offsets + offsets_of(added)
-    heads, tails = offsets[:-1][gets_bos], offsets[1:] - 1
+    if tokens.frames is not None:
+        gets_bos &= tokens.frames[:, 0] != NO_TOKEN
+        gets_eos &= tokens.frames[:, 1] != NO_TOKEN
+    offsets = tokens.offsets + offsets_of(gets_bos.astype(np.int64) + gets_eos)
+    heads, tails = offsets[:-1][gets_bos], offsets[1:][gets_eos] - 1
     ids = np.empty(offsets[-1], tokens.ids.dtype)
     is_text = np.ones(len(ids), bool)
     is_text[heads] = False
-    if eos is not None:
-        is_text[tails] = False
+    is_text[tails] = False
     ids[is_text] = tokens.ids
     # They have a loss only where the token beside them says so.
     if bos is not None:
         ids[heads] = ids[heads + 1] & CONTEXT | bos | SPECIAL
     if eos is not None:
-        ids[tails] = np.where(ids[tails - 1] & CONTEXT_NEXT, eos | SPECIAL | CONTEXT, eos | SPECIAL)
+        ends = eos if tokens.frames is None else tokens.frames[gets_eos, 1]
+        ids[tails] = np.where(ids[tails - 1] & CONTEXT_NEXT, ends | SPECIAL | CONTEXT, ends | SPECIAL)
     return Tokens(ids, offsets)
 
 
 def _in_spare_places(tokens: SpacedTokens, bos: int | None, eos: int | None) -> Tokens:
-    for places, token in ((tokens.edges[:-1], bos), (tokens.spares, eos)):
+    ends = eos if tokens.frames is None else tokens.frames[:, 1]
+    for places, token in ((tokens.edges[:-1], bos), (tokens.spares, ends)):
         if token is not None:
             tokens.spaced[places] = token | SPECIAL
     return Tokens(tokens.spaced, tokens.edges)

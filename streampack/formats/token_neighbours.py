@@ -1,0 +1,98 @@
+"""Tell by their names which files belong to a token file: its index, its loss mask, and other tools' caches."""
+
+import posixpath
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import lru_cache
+
+from streampack.errors import DataError, Missing
+from streampack.storage import File, Store
+
+# The endings of the files that belong to a token file, and the ending of that file.
+_COMPANIONS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds", ".ds.metadata": ".ds", ".csv.gz": ".npy"}
+_ARRAYS = (".bin", ".npy")
+_LOSS_WORDS = frozenset(("label", "labels", "mask", "masks", "loss"))
+_ROLE_WORDS = _LOSS_WORDS | {"token", "tokens", "input", "inputs", "ids", "text", "completion", "assistant"}
+_CACHE_WORDS = frozenset(("cache", "idx", "index", "indices", "indexmap"))
+# A web server cannot be listed, so it is asked for the names that open-instruct, OLMo and GPT-NeoX give a mask.
+_USUAL_MASKS = {"token_ids": "labels_mask", "input_ids": "label_mask", "_document": "_label_document"}
+
+
+def beside(file: File, ending: str, instead_of: str = "") -> File | None:
+    """Find the file whose name has this ending, if there is one. A signed URL has no neighbours."""
+    if file.store.is_http and "?" in file.path:
+        return None
+    stem = file.path[: len(file.path) - len(instead_of)]
+    try:
+        return file.store.stat(stem + (ending.upper() if file.path[len(stem) :].isupper() else ending))
+    except Missing:
+        return None
+
+
+def words_in(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", posixpath.splitext(name)[0].lower())
+
+
+def _subject(path: str) -> tuple[str, ...]:
+    """Give what the path of a token file shares with that of its mask."""
+    folder, name = posixpath.split(path)
+    return folder, *(word for word in words_in(name) if word not in _ROLE_WORDS)
+
+
+def _masks_among(paths: Iterable[str]) -> dict[str, list[str]]:
+    """Map each array of ids to the arrays that are named as its loss."""
+    arrays = [path for path in paths if path.lower().endswith(_ARRAYS)]
+    masks = defaultdict(list)
+    for path in arrays:
+        if not _LOSS_WORDS.isdisjoint(words_in(posixpath.basename(path))):
+            masks[_subject(path)].append(path)
+    return {path: found for path in arrays if (found := masks.get(_subject(path))) and path not in found}
+
+
+@lru_cache(1024)
+def _masks_in(store: Store, folder: str) -> dict[str, list[str]]:
+    paths = store.retry(folder, lambda: store.fs.ls(folder, detail=False))
+    return _masks_among(map(posixpath.basename, paths))
+
+
+def mask_of(file: File) -> File | None:
+    """Find the file that says which of a token file's ids have a loss."""
+    name = file.base_name
+    if name.lower().endswith(".ds"):
+        return beside(file, ".loss")
+    if file.store.is_http:
+        usual = (name.replace(own, other) for own, other in _USUAL_MASKS.items() if own in name)
+        return next(filter(None, (beside(file, other, instead_of=name) for other in usual)), None)
+    masks = _masks_in(file.store, posixpath.dirname(file.path))
+    found = masks.get(name, [])
+    if len(found) > 1:
+        raise DataError(f"each of {sorted(found)} may give the loss of {file.name}. Move all but one away.")
+    if found:
+        return file.store.stat(file.path.removesuffix(name) + found[0])
+    for other, own in masks.items():
+        if name in own:
+            raise DataError(f"{file.name} gives the loss of {other}. Give that file alone: it finds this one.")
+        if re.sub(r"\d", "", other) == re.sub(r"\d", "", name):
+            raise DataError(f"{file.name} has no loss mask beside it, as {other} has in {own[0]}. Restore it.")
+    return None
+
+
+def companions_among(paths: Collection[str], token_paths: Iterable[str]) -> set[str]:
+    """Give the paths that are no data, since they belong to one of the token files."""
+    owners = [path.lower() for path in token_paths]
+    arrays = {re.sub(r"\.idx$", ".bin", path) for path in owners}
+    masks = {mask for found in _masks_among(arrays).values() for mask in found}
+    own = masks.union(owners)
+    companions = {path.removesuffix(of) + end for end, of in _COMPANIONS.items() for path in own if path.endswith(of)}
+    found = {path for path in paths if path.lower() in companions or path.lower() in masks}
+    if any(path.lower().endswith((".idx", ".ds.index")) for path in found):
+        found.update(filter(is_cache, paths))
+    return found
+
+
+def is_cache(path: str) -> bool:
+    """Tell whether a path near an indexed token file is one of the orders that a trainer keeps, or a note on one."""
+    words = set(words_in(path))
+    is_array = path.lower().endswith(".npy") and not _CACHE_WORDS.isdisjoint(words)
+    return is_array or (path.lower().endswith(".txt") and "description" in words)
