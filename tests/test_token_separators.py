@@ -2,15 +2,14 @@
 
 import numpy as np
 import pytest
-from helpers import dataset
+from helpers import GPT2, SMOLLM2, dataset
 from servers import FaultServer
 from test_token_files import BOS, DOCUMENTS, EOS, datatrove, edit, flat, framed, megatron, npy, rows_of
 
 from streampack import ConfigError, DataError, StateError
 from streampack.formats import tokens
 
-GPT2, INSTRUCT = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
-END_OF_TEXT, TURN_START, TURN_END = 0, 1, 2  # the instruct tokenizer's, whose EOS ends a turn
+END_OF_TEXT, TURN_START, TURN_END = 0, 1, 2  # SmolLM2's, whose EOS ends a turn
 GPT2_END = 50256
 
 
@@ -67,17 +66,17 @@ def test_a_text_that_mentions_eos_does_not_overrule_the_index(tmp_path):
 @pytest.mark.parametrize("layout", ["documents", "rows", "flat"])
 def test_another_special_token_may_end_the_documents(layout, given, tmp_path):
     documents = [[*document, END_OF_TEXT] for document in DOCUMENTS[:40]]
-    ids = sum(documents, [])
+    ids = np.concatenate(documents).tolist()
     if layout == "flat":
         np.save(tmp_path / "ids.npy", ids)
     else:
         indexed(tmp_path, documents if layout == "documents" else rows(ids, 100))
-    assert in_order(tmp_path, tokenizer=INSTRUCT, **given)[:2] == (ids, starts_after(ids, END_OF_TEXT))
+    assert in_order(tmp_path, tokenizer=SMOLLM2, **given)[:2] == (ids, starts_after(ids, END_OF_TEXT))
 
 
 def test_fim_keeps_the_files_own_end(tmp_path):
     indexed(tmp_path, [[50, 51, 52, END_OF_TEXT], [53, END_OF_TEXT]])
-    ids, *_ = in_order(tmp_path, tokenizer=INSTRUCT, objective={"kind": "causal", "fim": 1, "fim_tokens": [7, 8, 9]})
+    ids, *_ = in_order(tmp_path, tokenizer=SMOLLM2, objective={"kind": "causal", "fim": 1, "fim_tokens": [7, 8, 9]})
     assert starts_after(ids, END_OF_TEXT) == [0, 7] and ids[-1] == END_OF_TEXT and TURN_END not in ids
 
 
@@ -85,8 +84,8 @@ def test_fim_keeps_the_files_own_end(tmp_path):
 def test_a_conversation_is_not_cut_at_its_turns(end, tmp_path):
     chats = [[TURN_START, *[50] * size, TURN_END, TURN_START, 60, TURN_END, *end] for size in (1, 2, 3)]
     indexed(tmp_path, chats)
-    ids, starts, _ = in_order(tmp_path, tokenizer=INSTRUCT)
-    assert (ids, starts) == (sum(chats, []), [0, len(chats[0]), len(chats[0]) + len(chats[1])])
+    ids, starts, _ = in_order(tmp_path, tokenizer=SMOLLM2)
+    assert (ids, starts) == (np.concatenate(chats).tolist(), [0, len(chats[0]), len(chats[0]) + len(chats[1])])
 
 
 @pytest.mark.parametrize("given", [{}, {"bos": True}, {"bos": True, "eos": False}])
@@ -95,7 +94,7 @@ def test_one_token_for_bos_and_eos_is_never_doubled(is_first, given, tmp_path):
     documents = DOCUMENTS[:20]
     indexed(tmp_path, [[GPT2_END, *ids] if is_first else [*ids, GPT2_END] for ids in documents])
     expected = [[GPT2_END, *ids] if "eos" in given else [*ids, GPT2_END] for ids in documents]
-    assert in_order(tmp_path, tokenizer=GPT2, **given)[0] == sum(expected, [])
+    assert in_order(tmp_path, tokenizer=GPT2, **given)[0] == np.concatenate(expected).tolist()
 
 
 IDS = np.array([11, 12, 13, EOS, 14, 15, EOS], "<u4")
@@ -184,7 +183,7 @@ def test_a_byte_cannot_be_an_id_of_a_large_vocabulary(tmp_path):
 def test_a_damaged_npy_header_names_its_file(place, tmp_path):
     npy(tmp_path, [[11, 12]])
     edit(tmp_path / "ids.npy", lambda data: data[:place] + b"(" + data[place + 1 :] if data[place] != 40 else data[:-1])
-    with pytest.raises(DataError, match="ids.npy"):
+    with pytest.raises(DataError, match=r"ids\.npy"):
         rows_of(tmp_path, dtype="int64")
 
 

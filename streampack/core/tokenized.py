@@ -36,6 +36,7 @@ class Framing(NamedTuple):
     ends: tuple[int, ...] = ()  # the ids that serve as its EOS
     tail: int | None = None
     adds_bos: bool = True
+    keeps_lone_ends: bool = False  # whether an end with no text before it is kept, or is an empty document
 
 
 class FileIds(np.ndarray):
@@ -68,15 +69,15 @@ def from_views(documents: list[Any], bos: int | None, eos: int | None) -> Tokens
     """Join the documents of token files, without their own BOS and EOS, so that they get no second."""
     tokens = _joined(documents)
     starts, lasts = tokens.offsets[:-1], tokens.offsets[1:] - 1
-    frames = None
+    frames, is_lone = None, starts == lasts
     has_eos = has_bos = np.zeros(len(lasts), bool)
     if eos is not None:
         has_eos = tokens.ids[lasts] == eos
     if bos is not None:
-        has_bos = (tokens.ids[starts] == bos) & ~(has_eos & (starts == lasts))
-    if (eos is not None and not has_eos.all()) or (bos is not None and not has_bos.all()):
+        has_bos = (tokens.ids[starts] == bos) & ~(has_eos & is_lone)
+    if (eos is not None and (is_lone | ~has_eos).any()) or (bos is not None and not has_bos.all()):
         framings = list(map(attrgetter("obj.framing"), documents))
-        frames, has_eos = _frames(framings, has_bos, tokens.ids[lasts], bos, eos)
+        frames, has_eos = _frames(framings, has_bos, tokens.ids[lasts], is_lone, bos, eos)
     has_heads = bool(has_bos.all())
     if has_eos.all() and (has_heads or not (has_bos.any() or bos is not None)):
         bare: Tokens = SpacedTokens(tokens.ids, lasts, has_heads)
@@ -95,7 +96,12 @@ def _joined(documents: list[Any]) -> Tokens:
 
 
 def _frames(
-    framings: list[Framing], has_bos: np.ndarray, last_ids: np.ndarray, bos: int | None, eos: int | None
+    framings: list[Framing],
+    has_bos: np.ndarray,
+    last_ids: np.ndarray,
+    is_lone: np.ndarray,
+    bos: int | None,
+    eos: int | None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Give the BOS and the EOS that each document is to have, and whether it has that EOS already."""
     frames = np.full((len(framings), 2), NO_TOKEN)
@@ -108,8 +114,10 @@ def _frames(
             frames[is_own & (has_bos | framing.adds_bos), 0] = bos
         if eos is not None:
             frames[is_own, 1] = NO_TOKEN if framing.tail is None else framing.tail
-            for end in (eos, *framing.ends):
-                has_eos |= is_own & (last_ids == end)
+            is_ended = is_own & np.isin(last_ids, (eos, *framing.ends))
+            is_kept = is_ended & is_lone & framing.keeps_lone_ends
+            frames[is_kept] = NO_TOKEN
+            has_eos |= is_ended & ~is_kept
     frames[has_eos, 1] = last_ids[has_eos]
     return frames, has_eos
 
@@ -125,6 +133,8 @@ def frame_of(document: bytes, bos: int | None, eos: int | None) -> tuple[int, in
     if isinstance(document, Ids) and (framing := document.framing):
         ids = np.frombuffer(document, np.uint32)
         first, last = int(ids[0]) & ID_MASK, int(ids[-1]) & ID_MASK
+        if framing.keeps_lone_ends and len(ids) == 1 and last in framing.ends:
+            return NO_TOKEN, NO_TOKEN
         bos = bos if framing.adds_bos or first == bos else None
         if eos is not None:
             eos = last if last in (eos, *framing.ends) else framing.tail
@@ -159,11 +169,9 @@ def as_ids(record: Record, field: str, vocabulary_size: int) -> Ids:
     given = lookup(record, field)
     ids = _numbers(given)
     if ids is None or (len(ids) and ids.dtype.kind not in "iu"):
-        is_text = isinstance(given, str)
-        problem = (
-            f"is {given[:40]!r}, not a whole list of ids" if is_text else "is neither a string nor a list of token ids"
-        )
-        raise BadRecord(f"`{field}` {problem}")
+        if isinstance(given, str):
+            raise BadRecord(f"`{field}` is {given[:40]!r}, not a whole list of token ids")
+        raise BadRecord(f"`{field}` is neither a string nor a list of token ids")
     if len(ids) and not 0 <= ids.min() <= ids.max() < vocabulary_size:
         raise BadRecord(f"`{field}` has ids outside the tokenizer's {vocabulary_size:,}; use the one that made them")
     flagged = ids.astype(np.uint32)
@@ -187,7 +195,7 @@ def documents_in(record: Ids, bos: int | None, eos: int | None) -> list[np.ndarr
     """Give a tokenized record's documents without their BOS and EOS, so that they get no second."""
     ids = np.frombuffer(record, np.uint32)
     if record.framing:
-        eos = frame_of(record, bos, eos)[1]
+        bos, eos = frame_of(record, bos, eos)
     if ids.max(initial=0) < DOCUMENT:
         return [_unframed(ids, bos, eos)]
     packed = np.split(ids & ~np.uint32(DOCUMENT), np.flatnonzero(ids >= DOCUMENT))

@@ -137,7 +137,7 @@ class _Search:
         if file:
             return Found([as_input(file, self._reading)])
         files = listing.files_under(store, path)
-        if all(is_cache(inner.removeprefix(path)) for inner in files) and (file := _megatron_index(store, path)):
+        if all(map(is_cache, files)) and (file := _megatron_index(store, path)):
             return Found([as_input(file, self._reading)])  # Megatron names its cache's folder after the prefix
         return Folder(store, path, files, self._reading, self.passed_over).find()
 

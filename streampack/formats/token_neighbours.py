@@ -13,8 +13,18 @@ from streampack.storage import File, Store
 _COMPANIONS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds", ".ds.metadata": ".ds", ".csv.gz": ".npy"}
 _ARRAYS = (".bin", ".npy")
 _LOSS_WORDS = frozenset(("label", "labels", "mask", "masks", "loss"))
-_ROLE_WORDS = _LOSS_WORDS | {"token", "tokens", "input", "inputs", "ids", "text", "completion", "assistant"}
-_CACHE_WORDS = frozenset(("cache", "idx", "index", "indices", "indexmap"))
+_ROLE_WORDS = _LOSS_WORDS | {
+    "token",
+    "tokens",
+    "input",
+    "inputs",
+    "ids",
+    "text",
+    "completion",
+    "assistant",
+    "attention",
+}
+_CACHE_WORDS = frozenset(("idx", "index", "indices", "indexmap"))
 # A web server cannot be listed, so it is asked for the names that open-instruct, OLMo and GPT-NeoX give a mask.
 _USUAL_MASKS = {"token_ids": "labels_mask", "input_ids": "label_mask", "_document": "_label_document"}
 
@@ -93,6 +103,7 @@ def companions_among(paths: Collection[str], token_paths: Iterable[str]) -> set[
 
 def is_cache(path: str) -> bool:
     """Tell whether a path near an indexed token file is one of the orders that a trainer keeps, or a note on one."""
-    words = set(words_in(path))
-    is_array = path.lower().endswith(".npy") and not _CACHE_WORDS.isdisjoint(words)
-    return is_array or (path.lower().endswith(".txt") and "description" in words)
+    name = posixpath.basename(path).lower()
+    if name.endswith(".npy"):
+        return not _CACHE_WORDS.isdisjoint(words_in(name))
+    return name.endswith(("description.txt", ".dsc"))

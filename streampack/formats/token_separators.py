@@ -17,6 +17,7 @@ class Sample(NamedTuple):
     ids: np.ndarray
     edges: np.ndarray | None  # of the index's entries, which cover the ids
     has_loss: np.ndarray | None
+    last: int  # the whole file's last id
 
 
 @dataclass(frozen=True)
@@ -45,58 +46,64 @@ class Separators:
 
 
 def find_separators(sample: Sample, vocabulary: Vocabulary) -> Separators:
-    ids, edges, _ = sample
-    bos, eos = vocabulary.bos, vocabulary.eos
-    ends, start = _candidates(sample, vocabulary)
+    ids, edges, eos = sample.ids, sample.edges, vocabulary.eos
     has_turns = _has_turns(sample, vocabulary)
+    ends, start = _possible_ends(sample, vocabulary, has_turns), vocabulary.bos
     if has_turns:
         between = tuple(end for end in ends if end != eos), vocabulary.usual_bos
-        is_packed = edges is None or _are_cut_to_length(edges)
-        if is_packed and _marks(ids, *between).any():
+        if (edges is None or _are_cut_to_length(edges)) and _marks(ids, *between).any():
             ends, start = between
         elif edges is not None:
-            return Separators(Framing(ends, tail=None), are_seen=True)
-
-    is_separator = _marks(ids, ends, start)
-    if edges is not None and not _are_meant(is_separator, edges):
+            return Separators(Framing(ends), are_seen=True)
+    if edges is not None and not _are_meant(_marks(ids, ends, start), edges):
         return Separators(Framing(tail=eos))
+    if start in ends and start == eos:
+        return _with_one_separator(sample, vocabulary, ends)
+    num_ends, num_starts = np.count_nonzero(np.isin(ids, ends)), np.count_nonzero(ids == start)
+    tail = eos if _STRAY * num_ends < num_starts else None
+    return _after_ends(sample, Framing(ends, tail, adds_bos=bool(_STRAY * num_starts <= num_ends)), start)
 
-    is_end = np.isin(ids, ends)
-    num_ends = np.count_nonzero(is_end)
-    are_seen = bool(is_separator.any())
-    is_shared = bos == eos and eos in ends
-    if is_shared and not vocabulary.adds_eos and (vocabulary.adds_bos or _starts_each_entry(is_end, edges)):
-        return Separators(Framing(), start=eos, are_seen=are_seen)
-    if is_shared:  # a file that has it once between documents gets no second
-        adds_bos = _STRAY * np.count_nonzero(is_end[1:] & is_end[:-1]) >= num_ends - 2
-        adds_bos &= bool(num_ends and is_end[0] and (num_ends > 2 or is_end[-1]))
-        has_ends = True
-    else:
-        num_starts = np.count_nonzero(ids == start)
-        adds_bos = _STRAY * num_starts <= num_ends
-        has_ends = _STRAY * num_ends >= num_starts
-    framing = Framing(ends, tail=None if has_ends else eos, adds_bos=bool(adds_bos))
-    leading = int(ids[0]) if num_ends and is_end[0] else None
-    return Separators(framing, ends, None if start in ends else start, are_seen, leading)
+
+def _with_one_separator(sample: Sample, vocabulary: Vocabulary, ends: tuple[int, ...]) -> Separators:
+    """Find the separators where BOS is EOS too. A file may put it before its documents, after them, or both."""
+    edges, is_end = sample.edges, np.isin(sample.ids, ends)
+    starts_entries = edges is not None and is_end[edges[:-1]].all()
+    if edges is not None and starts_entries and is_end[edges[1:] - 1].all():
+        return Separators(Framing(ends), are_seen=True)
+    if not vocabulary.adds_eos and (vocabulary.adds_bos or starts_entries):
+        framing = Framing(adds_bos=sample.last == vocabulary.eos or not is_end.any())  # which moves the last one first
+        return Separators(framing, start=vocabulary.eos, are_seen=bool(is_end.any()))
+    is_doubled = _STRAY * np.count_nonzero(is_end[1:] & is_end[:-1]) >= np.count_nonzero(is_end)
+    return _after_ends(sample, Framing(ends, adds_bos=bool(is_doubled)), None)
+
+
+def _after_ends(sample: Sample, framing: Framing, start: int | None) -> Separators:
+    ids, edges, ends = sample.ids, sample.edges, framing.ends
+    is_separator = _marks(ids, ends, start)
+    leading = int(ids[0]) if len(ids) and ids[0] in ends else None
+    if edges is not None and not (is_separator[edges[1:-1] - 1] | is_separator[edges[1:-1]]).all():
+        # The index cuts documents, so a separator with nothing before it ends one whose text lies elsewhere.
+        framing, leading = framing._replace(keeps_lone_ends=True), None
+    return Separators(framing, ends, None if start in ends else start, bool(is_separator.any()), leading)
 
 
 def _marks(ids: np.ndarray, ends: tuple[int, ...], start: int | None) -> np.ndarray:
     return np.isin(ids, ends if start is None else (*ends, start))
 
 
-def _candidates(sample: Sample, vocabulary: Vocabulary) -> tuple[tuple[int, ...], int | None]:
-    """Give the ids that may end a document, and the one that may start it."""
-    ids, edges, _ = sample
+def _possible_ends(sample: Sample, vocabulary: Vocabulary, has_turns: bool) -> tuple[int, ...]:
+    """Give EOS, and any other special token that seems to end the file's documents."""
+    ids, edges = sample.ids, sample.edges
     ends = {vocabulary.eos}
     num_usual = np.count_nonzero(ids == vocabulary.usual_eos)
-    if num_usual > np.count_nonzero(ids == vocabulary.eos) or _has_turns(sample, vocabulary):
+    if num_usual > np.count_nonzero(ids == vocabulary.eos) or has_turns:
         ends.add(vocabulary.usual_eos)
     if edges is not None:
         lasts = ids[edges[1:] - 1]
         for control, count in zip(*np.unique_counts(lasts[np.isin(lasts, vocabulary.controls)]), strict=True):
             if control != vocabulary.bos and 2 * count > min(len(lasts), np.count_nonzero(ids == control)):
                 ends.add(int(control))
-    return tuple(sorted(end for end in ends if end is not None)), vocabulary.bos
+    return tuple(sorted(end for end in ends if end is not None))
 
 
 def _has_turns(sample: Sample, vocabulary: Vocabulary) -> bool:
@@ -125,7 +132,3 @@ def _are_cut_to_length(edges: np.ndarray) -> bool:
     """Tell whether most entries have one length, as packed rows do."""
     _, counts = np.unique_counts(np.diff(edges))
     return bool(counts.max(initial=0) >= max(2, len(edges) // 2))
-
-
-def _starts_each_entry(is_end: np.ndarray, edges: np.ndarray | None) -> bool:
-    return edges is not None and bool(is_end[edges[:-1]].all() and not is_end[edges[1:] - 1].all())

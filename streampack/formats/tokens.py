@@ -12,7 +12,7 @@ from streampack.core.tokenized import FileIds, Framing
 from streampack.core.tokens import distinct
 from streampack.errors import ConfigError, DataError
 from streampack.formats.base import CHUNK_BYTES, Chunk, FileFormat, Vocabulary, Wanted
-from streampack.formats.token_layout import Layout, find_layout
+from streampack.formats.token_layout import Layout, Mask, find_layout
 from streampack.formats.token_neighbours import beside
 from streampack.formats.token_separators import Sample, Separators, find_separators
 from streampack.storage import File, Reader
@@ -44,6 +44,7 @@ class TokenFile(FileFormat):
         self.num_units = max(1, round(self.file.size / _UNIT_BYTES))
         self.has_even_units = self.file.size >= _UNIT_BYTES
         self._vocabulary: Vocabulary | None = None
+        self._separators: dict[Vocabulary, Separators] = {}
 
     def _layout(self, reader: Reader) -> Layout:
         return reader.memo.get(self, lambda: find_layout(self.file, self.reading.dtype, reader))
@@ -54,8 +55,16 @@ class TokenFile(FileFormat):
         layout = self._layout(reader)
         samples = []
         for other in layout.companions:
+            if layout.mask and other is layout.mask.file and not self._hides_any(layout, layout.mask, reader):
+                continue
             samples.append((other.size, reader.read(other, 0, min(other.size, _INDEX_SAMPLE_BYTES))))
         return keyed.digest(super().fingerprint(reader), layout.dtype.str, samples)
+
+    def _hides_any(self, layout: Layout, mask: Mask, reader: Reader) -> bool:
+        """Tell whether a mask counts for a state. One that starts with a loss everywhere may be added or removed."""
+        stop = min(self.file.size, layout.offset + _SAMPLED_TOKENS[0] * layout.dtype.itemsize)
+        ids = np.frombuffer(reader.read(self.file, layout.offset, stop), layout.dtype)
+        return mask.file.base_name.lower().endswith(".loss") or not mask.has_loss(ids, 0, reader).all()
 
     @property
     def version(self) -> object | None:
@@ -88,7 +97,7 @@ class TokenFile(FileFormat):
         return f"the document at token {self._fetch(unit, reader, self._vocabulary).edges[index]:,}"
 
     def _fetch(self, unit: int, reader: Reader, vocabulary: Vocabulary) -> _Documents:
-        tokens = _Tokens(self.file, self._layout(reader), self.num_units, vocabulary, reader)
+        tokens = _Tokens(self.file, self._layout(reader), self.num_units, vocabulary, self._separators, reader)
         if tokens.layout.dtype.itemsize == 1 and self.reading.dtype and vocabulary.size > _MOST_BYTE_IDS:
             raise ConfigError(
                 f"{self.name}: one byte cannot hold the tokenizer's {vocabulary.size:,} ids. Change `dtype`."
@@ -107,14 +116,24 @@ class TokenFile(FileFormat):
 class _Tokens:
     """This stands for a token file while one of its units is read."""
 
-    def __init__(self, file: File, layout: Layout, num_units: int, vocabulary: Vocabulary, reader: Reader) -> None:
+    def __init__(
+        self,
+        file: File,
+        layout: Layout,
+        num_units: int,
+        vocabulary: Vocabulary,
+        known: dict[Vocabulary, Separators],
+        reader: Reader,
+    ) -> None:
         self.layout = layout
         self._file = file
         self._num_units = num_units
         self._vocabulary = vocabulary
         self._reader = reader
         self._count = (file.size - layout.offset) // layout.dtype.itemsize
-        self._separators = reader.memo.get((file, vocabulary), self._find_separators)
+        if vocabulary not in known:
+            known[vocabulary] = self._find_separators()
+        self._separators = known[vocabulary]
         # With no EOS to add, a cut changes no token. So a flat file's unit in which nothing starts is a document.
         self._may_cut = not (vocabulary.adds_eos or layout.index)
 
@@ -129,7 +148,8 @@ class _Tokens:
         index, mask = self.layout.index, self.layout.mask
         edges = distinct(index.edges(0, count)) if index and count else None
         ids = self._between(0, count if edges is None else int(edges[-1]))
-        return Sample(ids, edges, mask.has_loss(ids, 0, self._reader) if mask else None)
+        last = int(self._between(self._count - 1, self._count)[0]) if count else -1
+        return Sample(ids, edges, mask.has_loss(ids, 0, self._reader) if mask else None, last)
 
     def framing_until(self, stop: int) -> Framing:
         """Say what the documents of a unit that ends at this token may be given."""
