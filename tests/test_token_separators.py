@@ -50,6 +50,13 @@ def test_packed_entries_give_the_files_ids_and_boundaries(length, given, tmp_pat
     assert in_order(tmp_path, **given)[:2] == (ids, starts_after(ids, EOS))
 
 
+def test_a_file_whose_separators_stop_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(tokens, "_SAMPLED_TOKENS", (100,))
+    indexed(tmp_path, [[11, 12, EOS]] * 50 + [[13] * (1 + number % 5) for number in range(300)])
+    with pytest.raises(DataError, match="have none"):
+        in_order(tmp_path)
+
+
 def test_a_cut_file_gets_neither_bos_nor_eos(tmp_path):
     ids = [11, EOS, BOS, 12, 13, EOS, BOS, 14]
     np.save(tmp_path / "ids.npy", ids)

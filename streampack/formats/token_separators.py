@@ -8,6 +8,7 @@ import numpy as np
 from streampack.core.tokenized import Framing
 from streampack.formats.base import Vocabulary
 
+_MANY_ENTRIES = 32
 _STRAY = 4  # a token that is this many times rarer than the index's entries is only mentioned by a text
 
 
@@ -33,6 +34,10 @@ class Separators:
     @property
     def are_used(self) -> bool:
         return bool(self.ends) or self.start is not None
+
+    def are_missed_in(self, edges: np.ndarray) -> bool:
+        """Tell whether these entries, among which there is no separator, are whole documents that should have one."""
+        return len(edges) > _MANY_ENTRIES and not self.framing.keeps_lone_ends and not _are_cut_to_length(edges)
 
     def starts_in(self, ids: np.ndarray) -> np.ndarray:
         """Tell for each token but the first whether a document starts there."""

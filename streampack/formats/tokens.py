@@ -163,9 +163,15 @@ class _Tokens:
             return self._by_separators(unit)
         # The index is checked even where the separators overrule it.
         edges = distinct(self.layout.index.edges(self._start_of(unit), self._start_of(unit + 1)))
-        if self._separators.are_used:
-            return self._by_separators(unit)
-        return _Documents(self._between(int(edges[0]), int(edges[-1])), edges)
+        if not self._separators.are_used:
+            return _Documents(self._between(int(edges[0]), int(edges[-1])), edges)
+        found = self._by_separators(unit)
+        if len(found.edges) <= 2 and self._separators.are_missed_in(edges):
+            raise DataError(
+                f"{self._file.name} starts with documents that have separators, and those near token {edges[0]:,} "
+                "have none. If it was merged from files of both kinds, give those instead."
+            )
+        return found
 
     def _start_of(self, unit: int) -> int:
         return min(self._count, self._count * unit // self._num_units)
