@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 from streampack.errors import DataError, Missing
 from streampack.storage import File, Store
@@ -27,6 +27,7 @@ _ROLE_WORDS = _LOSS_WORDS | {
 _CACHE_WORDS = frozenset(("idx", "index", "indices", "indexmap"))
 # A web server cannot be listed, so it is asked for the names that open-instruct, OLMo and GPT-NeoX give a mask.
 _USUAL_MASKS = {"token_ids": "labels_mask", "input_ids": "label_mask", "_document": "_label_document"}
+_LISTED: WeakKeyDictionary[Store, dict[str, dict[str, list[str]]]] = WeakKeyDictionary()
 
 
 def beside(file: File, ending: str, instead_of: str = "") -> File | None:
@@ -60,10 +61,13 @@ def _masks_among(paths: Iterable[str]) -> dict[str, list[str]]:
     return {path: found for path in arrays if (found := masks.get(_subject(path))) and path not in found}
 
 
-@lru_cache(1024)
 def _masks_in(store: Store, folder: str) -> dict[str, list[str]]:
-    paths = store.retry(folder, lambda: store.fs.ls(folder, detail=False))
-    return _masks_among(map(posixpath.basename, paths))
+    """List a folder once, however many token files it has."""
+    listed = _LISTED.setdefault(store, {})
+    if folder not in listed:
+        paths = store.retry(folder, lambda: store.fs.ls(folder, detail=False))
+        listed[folder] = _masks_among(map(posixpath.basename, paths))
+    return listed[folder]
 
 
 def mask_of(file: File) -> File | None:
