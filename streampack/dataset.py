@@ -1,16 +1,18 @@
 """PackedDataset is the public face of a stream."""
 
+import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self, Unpack, cast
 
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from streampack.batch import Batch, delivery_of, details_of
 from streampack.config import keywords, make_config
 from streampack.config.file import ConfigFile
 from streampack.config.keywords import Settings, Source
+from streampack.config.plain import given, plain
 from streampack.config.schema import sources_of
 from streampack.corpus.overlap import refuse_overlap
 from streampack.delivery.progress import Stats
@@ -44,27 +46,31 @@ class PackedDataset(IterableDataset[Batch]):
 
     def __init__(self, source: Source, **settings: Unpack[Settings]) -> None:
         """Open the sources and plan the stream. Raise ConfigError if a setting is unknown or impossible."""
+        _refuse_loader_options(settings)
         self._playhead = Playhead(make_config({"source": source, **settings}))
         advice.log_summary(self._playhead.stream)
 
     @classmethod
     def from_config(
-        cls, path: str | os.PathLike[str], source: Source | None = None, **overrides: Unpack[Settings]
+        cls,
+        path: str | os.PathLike[str] | Mapping[str, Any],
+        source: Source | None = None,
+        **overrides: Unpack[Settings],
     ) -> Self:
-        """Make a dataset from a YAML file, whose settings the keywords override. `split` picks one of its `splits`."""
+        """Make a dataset from a YAML file or a mapping, which the keywords override. `split` picks from `splits`."""
         file = ConfigFile(path)
-        given = dict(overrides) if source is None else {**overrides, "source": source}
-        settings = file.settings(given)
+        changes = given(plain({**overrides, "source": source}))
+        settings = file.settings(changes)
         if "source" not in settings:
-            raise ConfigError(f"{path} names no `source`")
-        if training := file.training_settings(given):
+            raise ConfigError(f"{file.name} names no `source`")
+        if training := file.training_settings(changes):
             refuse_overlap(sources_of(training), sources_of(settings))
         return cls(**settings)
 
     @classmethod
     def from_records(cls, records: Any, **settings: Unpack[Settings]) -> Self:
         """Make a dataset from texts, lists of ids or dicts, in a sequence or a datasets, pandas or pyarrow table."""
-        return cls(cast(Source, InMemory(records, settings.get("text_field", "text"))), **settings)
+        return cls(cast(Source, InMemory(records, plain(given(settings).get("text_field", "text")))), **settings)
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -153,6 +159,15 @@ class PackedDataset(IterableDataset[Batch]):
     def stats(self) -> Stats:
         """Return this rank's counts since the iteration began, in all and for each source."""
         return self._playhead.progress.stats()
+
+
+def _refuse_loader_options(settings: Mapping[str, Any]) -> None:
+    for name in inspect.signature(DataLoader.__init__).parameters:
+        if name in settings and name not in Settings.__annotations__:
+            raise ConfigError(
+                f"`{name}` is an argument of a DataLoader, and not a setting. The dataset orders and collates its "
+                "own batches; for workers or pinned memory, use `dataset.loader(num_workers=..., pin_memory=...)`."
+            )
 
 
 PackedDataset.__doc__ = f"{(PackedDataset.__doc__ or '').rstrip()}\n{keywords.described()}\n"

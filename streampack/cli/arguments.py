@@ -6,7 +6,6 @@ import re
 from typing import Any
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
-_CONDITION = re.compile(r"\s*(\S+?)(\s*(?:[=!<>]=|[<>=])\s*|\s+(?:not\s+)?in\s+)(.*\S)\s*")
 
 
 def _size(text: str) -> int:
@@ -30,14 +29,6 @@ def _value(text: str) -> Any:
         return text[1:-1] if len(text) > 1 and text[0] == text[-1] == "'" else text
 
 
-def _condition(text: str) -> list[Any]:
-    found = _CONDITION.fullmatch(text)
-    if not found:
-        raise argparse.ArgumentTypeError(f"{text!r} is not like 'score >= 3' or 'lang in [\"en\", \"de\"]'")
-    operator = " ".join(found[2].split())
-    return [found[1], "==" if operator == "=" else operator, _value(found[3])]
-
-
 def _setting(text: str) -> tuple[str, Any]:
     name, _, value = text.partition("=")
     return name, _value(value)
@@ -56,7 +47,7 @@ def _add_storage(parser: argparse.ArgumentParser) -> None:
 def _add_reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading").add_argument
     add("--text-field", metavar="NAME", help='the field, column or tar member with the text (default: "text")')
-    add("--where", type=_condition, action="append", metavar="CONDITION", help="such as 'score >= 3'; repeatable")
+    add("--where", action="append", metavar="CONDITION", help="such as 'score >= 3'; repeatable")
     add("--format", metavar="EXTENSION", help="such as jsonl, for files whose names do not tell")
     add("--document", choices=("file", "paragraph", "line"), help="in plain text (default: file)")
     add("--encoding", help="of text files (default: utf-8)")
@@ -79,6 +70,7 @@ def _add_stream(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", type=int, metavar="N")
     for name in ("packing", "objective"):
         add(f"--{name}", type=_value, metavar="KIND", help="a name, or JSON with its options")
+    add("--special-tokens", choices=("text", "keep"), help="what a text that spells a special token gives")
     add("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help="any other; repeatable")
     _add_reading(parser)
 

@@ -40,7 +40,7 @@ def stream_at_step(arguments: Namespace, settings: dict[str, Any]) -> Stream:
     saved = None
     if arguments.state:
         try:
-            saved = json.loads(Path(arguments.state).read_bytes())
+            saved = json.loads(Path(arguments.state).expanduser().read_bytes())
         except ValueError as error:
             raise StateError(f"{arguments.state} is not a state saved as JSON: {error}") from None
         saved = state.decode(saved.get("data", saved) if isinstance(saved, dict) else saved)

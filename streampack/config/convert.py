@@ -1,27 +1,33 @@
 """Check settings against a schema, and say what is wrong in the user's own terms."""
 
 import difflib
-import os
 import re
 from collections.abc import Mapping
 from typing import Any, get_args, get_type_hints
 
 import msgspec
-import numpy as np
 
+from streampack.config.conditions import as_conditions
+from streampack.config.plain import as_count
 from streampack.errors import ConfigError
+
+# Not `seq_len`, for which 4k may mean 4,096.
+_SHORTHANDS = {"where": as_conditions, **dict.fromkeys(("num_tokens", "steps", "step", "ramp_steps"), as_count)}
 
 
 def convert[T: msgspec.Struct](settings: Mapping[str, Any], schema: type[T], context: str = "") -> T:
-    """Build a schema's struct from settings, or raise a ConfigError whose message starts with `context`."""
+    """Build a schema's struct from plain settings, or raise a ConfigError whose message starts with `context`."""
     known = schema.__struct_fields__
     if unknown := [name for name in settings if name not in known]:
         alike = difflib.get_close_matches(str(unknown[0]), known, 1)
         remedy = f"did you mean `{alike[0]}`?" if alike else f"the settings are {', '.join(known)}"
         raise ConfigError(f"{context}`{unknown[0]}` is not a setting; {remedy}")
-    plain = {name: _plain(value) for name, value in settings.items()}
+    required = {field.name for field in msgspec.structs.fields(schema) if field.required}
+    values = {name: value for name, value in settings.items() if value is not None or name in required}
+    for name in _SHORTHANDS.keys() & values.keys():
+        values[name] = _SHORTHANDS[name](values[name])
     try:
-        return msgspec.convert(plain, schema, strict=False)  # a URL's options are all text
+        return msgspec.convert(values, schema, strict=False)  # a URL's options are all text
     except msgspec.ValidationError as error:
         raise ConfigError(context + _describe(error, settings, schema)) from None
 
@@ -56,9 +62,3 @@ def _choices(annotation: Any) -> list[str]:
     if isinstance(annotation, str):
         return [annotation]
     return [word for inner in get_args(annotation) for word in _choices(inner)]
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from streampack.config.plain import plain
 from streampack.core import naming
 from streampack.errors import ConfigError
 
@@ -50,26 +51,31 @@ _EXPONENT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)[eE][-+]?[0-9]{1,2}$")
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
 
 
-class ConfigFile:
-    """A config file is read once, and then gives the settings of any of its splits."""
+def _read(path: str | os.PathLike[str]) -> Any:
+    try:
+        return yaml.load(Path(path).expanduser().read_bytes(), _Loader)
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a secret
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
+    except (OSError, yaml.YAMLError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from None
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+
+class ConfigFile:
+    """A config file is read once, and then gives the settings of any of its splits. A mapping may stand for one."""
+
+    def __init__(self, path: str | os.PathLike[str] | Mapping[str, Any]) -> None:
         self.path = path
-        try:
-            settings = yaml.load(Path(path).read_bytes(), _Loader)
-        except yaml.MarkedYAMLError as error:  # its own message quotes the line, which may hold a secret
-            line = error.problem_mark.line + 1 if error.problem_mark else "?"
-            raise ConfigError(f"{path}, line {line}: {error.problem}") from None
-        except (OSError, yaml.YAMLError) as error:
-            raise ConfigError(f"cannot read {path}: {error}") from None
-        splits = settings.pop("splits", {}) if isinstance(settings, dict) else None
+        self.name = "the config" if isinstance(path, Mapping) else str(path)
+        settings = plain(path) if isinstance(path, Mapping) else _read(path)
+        splits = settings.pop("splits", None) or {} if isinstance(settings, dict) else None
         if not isinstance(splits, dict) or not all(isinstance(own, dict) for own in splits.values()):
-            raise ConfigError(f"{path} must map settings to values, and `splits` must map names to settings")
+            raise ConfigError(f"{self.name} must map settings to values, and `splits` must map names to settings")
         self._shared: dict[str, Any] = {str(name): value for name, value in settings.items()}
         self.splits: dict[str, dict[str, Any]] = {naming.usual_split(str(name)): own for name, own in splits.items()}
         if len(self.splits) < len(splits):
-            raise ConfigError(f"{path}: `splits` names one split in two ways, among {list(splits)}; keep one")
-        self.default_split = str(self._shared.get("split", naming.TRAIN))
+            raise ConfigError(f"{self.name}: `splits` names one split in two ways, among {list(splits)}; keep one")
+        self.default_split = str(self._shared.get("split") or naming.TRAIN)
 
     @property
     def has_holdout(self) -> bool:

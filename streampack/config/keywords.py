@@ -25,8 +25,8 @@ class Settings(TypedDict, total=False):
     seq_len: Annotated[int, "Tokens in a row."]
     batch_size: Annotated[int, "Rows in each batch that this rank is given: a micro-batch."]
     global_batch_size: Annotated[int | None, "Rows in a step, over all ranks. Fix it to change the topology freely."]
-    steps: Annotated[int | None, "End after this many global batches. The corpus repeats as needed."]
-    num_tokens: Annotated[int | None, "Or end at the first step that reaches this many tokens, over all ranks."]
+    steps: Annotated[int | str | None, "End after this many global batches. The corpus repeats as needed."]
+    num_tokens: Annotated[int | str | None, 'Or end at the step that reaches this many tokens, such as "10B".']
     epochs: Annotated[int | None, "Or end after this many exact passes. With none of the three, one pass."]
     drop_last: Annotated[bool, "Drop the last step of a pass if it is partly empty."]
     seed: Annotated[int, "Of the order, the mix and the masks."]
@@ -60,8 +60,11 @@ class Settings(TypedDict, total=False):
     encoding: Annotated[str, "Of text files."]
     separator: Annotated[str | None, "Of CSV files. By default, found from the header."]
     dtype: Annotated[Dtype | None, "Of the ids in a token file that has no header or index. It is never guessed."]
-    where: Annotated[Sequence[Sequence[Any]] | None, 'Conditions that must all hold, such as [["score", ">=", 3]].']
+    where: Annotated[str | Sequence[Any] | None, 'What must hold, such as "score >= 3" or [["score", ">=", 3]].']
     transform: Annotated[Callable[[Any], Any] | None, "A function from a record to a record, a list of them, or None."]
+    special_tokens: Annotated[
+        Literal["text", "keep"] | None, 'Whether a text that spells a special token stays "text", or gives that token.'
+    ]
     split: Annotated[str, '"train", "validation", "test", another that files are named for, or "all".']
     holdout: Annotated[float, 'The share that "validation" takes from "train".']
     subsample: Annotated[float, "The share of the split to use."]

@@ -2,12 +2,15 @@
 
 import codecs
 import difflib
+import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, cast
 
 import msgspec
 
+from streampack.config.conditions import Conditions as Conditions
 from streampack.config.convert import convert, convert_mode
+from streampack.config.plain import given, plain
 from streampack.core import naming
 from streampack.custom import CustomFormat, CustomObjective
 from streampack.errors import ConfigError, NoSuchSplit
@@ -19,8 +22,6 @@ from streampack.packing.base import Positive
 Natural = Annotated[int, msgspec.Meta(ge=0)]
 Amount = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
 Weight = Annotated[float, msgspec.Meta(ge=0, le=1e30)]
-Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
-Conditions = list[tuple[str, Operator, Any]]
 Dtype = Literal["uint8", "uint16", "uint32", "int16", "int32", "int64"]
 RowOrder = Literal["stream", "shuffled", "balanced"]
 
@@ -40,6 +41,7 @@ class Reading(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     dtype: Dtype | None = None
     where: Conditions | None = None
     transform: Any = None
+    special_tokens: Literal["text", "keep"] | None = None
     split: str = "train"
     holdout: Annotated[float, msgspec.Meta(ge=0, lt=1)] = 0
     subsample: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1
@@ -88,6 +90,11 @@ class SourceConfig(Reading, kw_only=True):
     objective: Any = None
 
 
+_NEVER_NONE = {
+    field.name for field in msgspec.structs.fields(SourceConfig) if not field.required and field.default is not None
+}
+
+
 class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     """A phase says which settings change from some step on."""
 
@@ -104,7 +111,8 @@ class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
 
     @property
     def excluded(self) -> list[str]:
-        return [self.exclude] if isinstance(self.exclude, str) else self.exclude or []
+        patterns = [self.exclude] if isinstance(self.exclude, str) else self.exclude or []
+        return list(map(os.path.expanduser, patterns))
 
     @property
     def only_filters(self) -> bool:
@@ -225,13 +233,15 @@ class Config(Reading, kw_only=True):
     def sources(self) -> dict[str, SourceConfig]:
         """Return the sources by name, each with the mix's reading settings where it has none of its own."""
         shared = {name: getattr(self, name) for name in Reading.__struct_fields__}
-        given = self.source if isinstance(self.source, Mapping) else {LONE_SOURCE: {"path": self.source}}
-        if not given:
+        entries = self.source if isinstance(self.source, Mapping) else {LONE_SOURCE: {"path": self.source}}
+        if not entries:
             raise ConfigError("`source` is an empty mix: name at least one source")
         found = {}
-        for name, entry in sorted(given.items(), key=lambda item: str(item[0])):
+        for name, entry in sorted(entries.items(), key=lambda item: str(item[0])):
             if not isinstance(entry, Mapping) or "path" not in entry:
                 raise ConfigError(f'source {name!r} must be like {{"path": ..., "weight": 0.5}}')
+            # None is "not given", except that it switches off a setting such as the mix's `where`.
+            entry = {key: value for key, value in entry.items() if value is not None or key not in _NEVER_NONE}
             if entry.get("epochs") and "weight" in entry:
                 raise ConfigError(f"source {name!r} has both `weight` and `epochs`: give one")
             settings = {**shared, **entry}
@@ -265,9 +275,12 @@ class Config(Reading, kw_only=True):
 
 
 def make_config(settings: Mapping[str, Any]) -> Config:
-    settings = dict(settings)
-    objective = settings["objective"] = _objective(settings.get("objective", "causal"))
-    settings["packing"] = convert_mode("packing", settings.get("packing", objective.default_packing), AnyPacking)
+    settings = plain(settings)
+    chosen = given(settings)
+    objective = settings["objective"] = _objective(chosen.get("objective", "causal"))
+    settings["packing"] = convert_mode("packing", chosen.get("packing", objective.default_packing), AnyPacking)
+    if isinstance(phases := chosen.get("phases"), list | tuple):
+        settings["phases"] = [convert(one, Phase, "phases: ") if isinstance(one, dict) else one for one in phases]
     return convert(settings, Config)
 
 
@@ -277,9 +290,9 @@ def sources_of(settings: Mapping[str, Any]) -> dict[str, SourceConfig]:
     return make_config({**kept, "tokenizer": None, "seq_len": 1, "batch_size": 1, "steps": 1}).sources()
 
 
-def _objective(given: Any) -> Objective:
-    if isinstance(given, CustomObjective):
-        return Custom(custom=given)
-    if isinstance(given, Custom):
-        return given
-    return cast(Objective, convert_mode("objective", given, AnyObjective))
+def _objective(chosen: Any) -> Objective:
+    if isinstance(chosen, CustomObjective):
+        return Custom(custom=chosen)
+    if isinstance(chosen, Custom):
+        return chosen
+    return cast(Objective, convert_mode("objective", chosen, AnyObjective))

@@ -1,5 +1,6 @@
 """These records are in no file: they are a sequence that the user holds, or seeded random documents."""
 
+import json
 import zlib
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -53,7 +54,7 @@ class InMemory(_Indexed):
             )
         self._items, self._text_field = items, text_field
         places = np.unique(np.linspace(0, len(items) - 1, _SAMPLED).astype(int)).tolist()
-        sample = [msgspec.msgpack.encode(items[i], enc_hook=_plain, order="sorted") for i in places]
+        sample = [_encoded(items[i]) for i in places]
         self._fingerprint = keyed.digest(len(items), sample)
         super().__init__(len(items), sum(map(len, sample)) * len(items) // len(sample))
 
@@ -86,7 +87,7 @@ class InMemory(_Indexed):
     def checksum(self, reader: Reader) -> int:
         found = 0
         for unit in range(self.num_units):
-            found = zlib.crc32(msgspec.msgpack.encode(self._records(unit), enc_hook=_plain, order="sorted"), found)
+            found = zlib.crc32(_encoded(self._records(unit)), found)
         return found
 
 
@@ -95,6 +96,13 @@ def _by_position(items: Any) -> Any:
     if hasattr(items, "iloc"):
         return items.to_dict("records") if items.ndim == 2 else items.tolist()
     return items.to_pylist() if hasattr(items, "to_pylist") else items
+
+
+def _encoded(value: Any) -> bytes:
+    try:
+        return msgspec.msgpack.encode(value, enc_hook=_plain, order="sorted")
+    except UnicodeError:  # half of a surrogate pair, which JSON can escape
+        return json.dumps(value, default=_plain, sort_keys=True).encode()
 
 
 def _plain(value: Any) -> Any:
