@@ -48,6 +48,7 @@ FIXED = {
     "dtype": ({"source": "ids.bin", "dtype": "uint16"}, {"dtype": "int16"}),
     "where": ({}, {"where": [["id", ">", 3]]}),
     "transform": ({"transform": lambda record: record}, {"transform": lambda record: {"text": record["other"]}}),
+    "special_tokens": ({"special_tokens": "text"}, {"special_tokens": "keep"}),
     "split": ({"holdout": 0.5}, {"split": "validation"}),
     "holdout": ({}, {"holdout": 0.1}),
     "subsample": ({}, {"subsample": 0.9}),

@@ -16,6 +16,7 @@ PHASES = "phases"
 CLASSES = "labels or regression"
 FIM = "fim"
 ROW_ORDER = "row_order"
+SPECIAL_TOKENS = "special_tokens"
 SINCE_VERSION_2 = (CLASSES,)
 
 # Of a source. A state lists their values in this order.

@@ -73,6 +73,7 @@ class Documents:
     vocabulary: Vocabulary | None = None
     filtered_later: tuple[str, ...] = ()  # the fields that phases will look at
     bounds_chunks: bool = True  # as in `Wanted`
+    logs_bad_records: bool = True
     _num_logged: int = 0
 
     def __post_init__(self) -> None:
@@ -219,7 +220,7 @@ class Documents:
         if self.reading.on_error == "raise":
             where = ", ".join(self.locate(origin, reader))
             raise DataError(f'{where}: {error}. To pass over bad records, set on_error="skip".') from None
-        if self._num_logged < _LOGGED_BAD_RECORDS:
+        if self.logs_bad_records and self._num_logged < _LOGGED_BAD_RECORDS:
             self._num_logged += 1
             log.warning("passing over %s: %s", ", ".join(self.locate(origin, reader)), shortened(str(error)))
 

@@ -30,7 +30,19 @@ from streampack.packing.base import PackContext, TooLong
 from streampack.runtime import ranks
 from streampack.runtime.batches import build_batches
 
-_SETTINGS = ("tokenizer", "seq_len", "batch_size", "packing", "objective", "bos", "eos", "pad", "text_field", "seed")
+_SETTINGS = (
+    "tokenizer",
+    "seq_len",
+    "batch_size",
+    "packing",
+    "objective",
+    "bos",
+    "eos",
+    "pad",
+    "text_field",
+    "seed",
+    "special_tokens",
+)
 
 
 class Pack:
@@ -42,7 +54,8 @@ class Pack:
         config = make_config({"source": "", **settings})
         if config.packing.is_contiguous:
             raise ConfigError("Pack reads one stream, so its rows cannot be `contiguous`: use a PackedDataset")
-        self._recipe = Recipe.fit(config, tokenizer_of(config), None, config.packing, config.seq_len)
+        source = config.sources()[LONE_SOURCE]
+        self._recipe = Recipe.fit(config, tokenizer_of(config), source, config.packing, config.seq_len)
         self._size = config.batch_size
         self._text_field = config.text_field
         rank, _ = ranks.find_position(config)

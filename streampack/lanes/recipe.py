@@ -12,10 +12,12 @@ from streampack.config import Config, SourceConfig
 from streampack.core import fingerprints, keyed
 from streampack.core.tokens import ID_MASK, Tokens
 from streampack.errors import ConfigError
-from streampack.objectives import Causal, Objective
+from streampack.objectives import Causal, Chat, Classify, Objective
 from streampack.packing import Packing, RowSpec
 from streampack.packing.best_fit import BestFit
+from streampack.packing.whole import WholeDocuments
 from streampack.tokenize import Tokenizer, load_tokenizer
+from streampack.tokenize.spelled import keeping_controls, without_spelled_frames
 
 _BATCH_OPTIONS = ("isolate", "shift", "flatten", "loss_on_special", "token_type_ids", "ignore_index")
 
@@ -36,6 +38,7 @@ class Recipe:
     objective: Objective
     packing: Packing
     spec: RowSpec
+    keeps_special_tokens: bool = False
 
     @classmethod
     def fit(
@@ -55,7 +58,26 @@ class Recipe:
         needs_room = spec.style == "row" or not packing.suits_any_seq_len
         if needs_room and spec.room < 1:
             raise ConfigError(f"seq_len={spec.seq_len} leaves no room for text between BOS and EOS; raise it")
-        return cls(tokenizer, objective, packing, spec)
+        recipe = cls(tokenizer, objective, packing, spec, source is not None and source.special_tokens == "keep")
+        if recipe.keeps_special_tokens and not recipe.can_keep_special_tokens:
+            raise ConfigError(
+                f'special_tokens="keep" cannot be used with the objective `{objective.kind}`, which places special '
+                "tokens itself. Leave it out, or in a mix give it to the sources of plain text alone."
+            )
+        return recipe
+
+    @property
+    def can_keep_special_tokens(self) -> bool:
+        return self.objective.reads_text_only or isinstance(self.objective, Classify)
+
+    @property
+    def is_chat(self) -> bool:
+        return isinstance(self.objective, Chat)
+
+    @property
+    def truncates_unasked(self) -> bool:
+        """This is true if conversations that are longer than a row are cut, and no setting says so."""
+        return self.is_chat and isinstance(self.packing, WholeDocuments) and self.packing.overflow is None
 
     @cached_property
     def ticks_per_row(self) -> int:
@@ -66,11 +88,15 @@ class Recipe:
     ) -> tuple[Tokens, np.ndarray]:
         """Give the token sequences that are not empty, and the document of each. Draws go by `key` and `origins`."""
         places = np.arange(len(documents)) if origins is None else origins
+        keeps = self.keeps_special_tokens and bytes in set(map(type, documents))
+        tokenizer = keeping_controls(self.tokenizer) if keeps else self.tokenizer
 
         def encode(texts: list[bytes]) -> Tokens:
-            return self.objective.encode_drawing(texts, self.tokenizer, self.spec, counts, key, places)
+            return self.objective.encode_drawing(texts, tokenizer, self.spec, counts, key, places)
 
         tokens = self.packing.tokenize(documents, encode)
+        if keeps:
+            tokens = without_spelled_frames(tokens, self.spec.bos, self.spec.eos)
         kept = tokens.lengths.nonzero()[0]
         owners = kept if tokens.owners is None else tokens.owners[kept]
         if len(kept) < len(tokens.lengths):
@@ -89,6 +115,7 @@ class Recipe:
             fingerprints.FRAMING: keyed.digest(spec.bos, spec.eos),
             fingerprints.OBJECTIVE: keyed.digest(spec.style, self.objective.identity(self.tokenizer)),
             **self.objective.fingerprint(),
+            **({fingerprints.SPECIAL_TOKENS: "keep"} if self.keeps_special_tokens else {}),
         }
 
 

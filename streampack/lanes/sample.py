@@ -15,7 +15,7 @@ CAREFUL_BYTES = 32 << 20
 QUICK_BYTES = 2 << 20
 _LEAST_UNIT_BYTES = 1 << 20  # of a file that is read in part, for its share of the stored bytes to be known well
 _SAMPLED_UNITS = 32
-_RECORD_BYTES = 100  # what a record counts for, so that a strict filter too ends the sample
+RECORD_BYTES = 100  # what a record counts for, so that a strict filter too ends the sample
 
 
 class Size(NamedTuple):
@@ -56,7 +56,7 @@ def sample(source: Source, key: int, num_bytes: int, reader: Reader) -> tuple[Do
         fraction = 1.0
         for chunk in source.documents.open(unit, reader):
             chunks.append(chunk)
-            unit_bytes += int(chunk.sizes.sum()) + _RECORD_BYTES * chunk.counts["records"]
+            unit_bytes += int(chunk.sizes.sum()) + RECORD_BYTES * chunk.counts["records"]
             # A whole file may be far larger than the sample. What has been read of it stands for the rest.
             if unit_bytes > most_unit_bytes and input_.file and input_.num_units == 1 and reader.counts["bytes_used"]:
                 fraction = min(1, reader.counts["bytes_used"] / input_.file.size)

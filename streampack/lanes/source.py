@@ -66,6 +66,8 @@ class Source:
         fingerprint = reading_fingerprint(units, config) | closer_look(
             documents, checksum_bytes, bool(later.exclude), reader
         )
+        if recipe.keeps_special_tokens:  # in a part that even the oldest states have
+            fingerprint[fingerprints.PARSING] = keyed.digest(fingerprint[fingerprints.PARSING], "keep")[:8]
         is_own = config.packing or config.objective
         fingerprint[fingerprints.RECIPE] = keyed.digest(recipe.fingerprint)[:8] if is_own else "-"
         return cls(name, config, recipe, documents, fingerprint)

@@ -16,6 +16,7 @@ from streampack.objectives import base, boundaries, fim
 from streampack.objectives.base import Arrays, Objective
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
+from streampack.tokenize.spelled import KeepingControls, without_spelled_frames
 
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
 
@@ -77,19 +78,21 @@ class Causal(Objective, tag="causal", frozen=True):
         if not self.fim:
             return self.encode(documents, tokenizer, spec, counts)
         draws = fim.draws(key, origins).tolist()
+        cuts_text = not isinstance(tokenizer, KeepingControls)  # a cut must not fall inside a token's name
         pieces: list[bytes] = []
         for document, (chance, _, *cuts) in zip(documents, draws, strict=True):
-            pieces += fim.thirds(document, cuts) if chance < self.fim and type(document) is bytes else [document]
+            is_cut = chance < self.fim and cuts_text and type(document) is bytes
+            pieces += fim.thirds(document, cuts) if is_cut else [document]
         tokens = self.encode(pieces, tokenizer, spec, counts)
         if len(tokens.lengths) != len(pieces):
             raise ConfigError("`fim` cannot take records that hold several documents")
-        encoded = iter(tokens.split())
+        encoded = iter((tokens if cuts_text else without_spelled_frames(tokens, spec.bos, spec.eos)).split())
         sentinels = fim.sentinels(tokenizer, self.fim_tokens)
         sequences = []
         for document, (chance, order, *cuts) in zip(documents, draws, strict=True):
             ids = next(encoded)
             if chance < self.fim:
-                if type(document) is bytes:
+                if cuts_text and type(document) is bytes:
                     parts = [ids, next(encoded), next(encoded)]
                 else:  # it is already tokenized
                     parts = np.split(ids, [int(cut * (len(ids) + 1)) for cut in sorted(cuts)])

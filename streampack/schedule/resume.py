@@ -21,7 +21,9 @@ def resumed(setup: Setup, state: State) -> State:
     timeline = setup.timeline(state)
     _require_same_row_order(setup, state)
     ours = setup.fingerprint(timeline, state.step, state.rows)
-    _require_same(upgrade.settings_of(state, ours), ours)
+    theirs = upgrade.settings_of(state, ours)
+    unnamed = upgrade.settings_without_overflow(state, setup.recipe, setup.sources, timeline)
+    _require_same(theirs | {name: ours[name] for name in unnamed if theirs.get(name) == unnamed[name]}, ours)
     try:
         setup.check_batch_sizes(timeline, state.step)
     except ConfigError as error:
@@ -128,6 +130,8 @@ def _resumed_source(setup: Setup, source: Source, saved: SourceState) -> SourceS
     label = f" for source {source.name!r}" if len(setup.sources) > 1 else ""
     ours = source.fingerprint
     theirs = upgrade.fingerprint_of(saved, source)
+    if theirs[fingerprints.RECIPE] in upgrade.recipes_without_overflow(source, setup.recipe):
+        theirs[fingerprints.RECIPE] = ours[fingerprints.RECIPE]
     required = list(ours)[: fingerprints.NUM_REQUIRED]
     known_to_both = [name for name in ours if ours[name] and theirs[name]]
     for names in (required, known_to_both):  # if the first differ, so do the others, which would only confuse
@@ -160,6 +164,8 @@ def _require_same(theirs: dict[str, str], ours: dict[str, str], label: str = "",
         f"the state was saved with other {'; '.join(shown)}{label}. It would not resume the same stream: "
         "go back to what it was saved with, or start anew without it."
     )
+    if fingerprints.PARSING in differing:
+        message += " `special_tokens` counts among those settings."
     if fingerprints.DATA in differing:
         message += difference + ' If it read a whole folder whose files are named for splits, set `split` to "all".'
     raise StateError(message)

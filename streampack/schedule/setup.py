@@ -1,5 +1,8 @@
 """Resolve a dataset's settings into its parts, and make the state at which its stream begins."""
 
+import logging
+
+import numpy as np
 from msgspec.structs import replace
 
 from streampack.config import Config, SourceConfig
@@ -15,6 +18,7 @@ from streampack.lanes.grid import Grid
 from streampack.lanes.lane import Lanes
 from streampack.lanes.recipe import tokenizer_of
 from streampack.lanes.source import Source
+from streampack.lanes.unasked import check_defaults
 from streampack.schedule import budget, upgrade
 from streampack.schedule.stages import Recipes, Stages
 from streampack.schedule.state import SourceState, State
@@ -22,6 +26,8 @@ from streampack.schedule.steps import Topology
 from streampack.schedule.timeline import StepShape, Timeline, filters_of
 from streampack.storage import Reader
 from streampack.storage.cache import Cache
+
+log = logging.getLogger("streampack")
 
 _KEPT_EPOCHS = 32
 
@@ -46,6 +52,7 @@ class Setup:
         for start, _ in first.phases:  # so that a stage that cannot work is refused now, not weeks on
             for source in self.sources:
                 self.stages(source, first)(start)
+        self._check_defaults(first)
         self.sizes = budget.Sizes()
         self._num_tokens = config.num_tokens
         self.planned_tokens: dict[str, float] = {}  # that an endless stream will take of each source
@@ -67,6 +74,21 @@ class Setup:
                 later = filters_of(config.phases, name)
                 opened.append(Source.open(name, source, recipe, not config.shuffle, checksum_bytes, later, reader))
         return opened
+
+    def _check_defaults(self, timeline: Timeline) -> None:
+        """Check each source against the recipes that it has while it is in use."""
+        steps = [0, *(step for start, phase in timeline.phases for step in (start, start + phase.ramp_steps))]
+        weights = timeline.weights(np.array(steps))
+        with self.reader() as reader:
+            for source, own in zip(self.sources, weights.T, strict=True):
+                stage_at = self.stages(source, timeline)
+                used = [stage_at(step) for step, weight in zip(steps, own, strict=True) if weight or self.config.epochs]
+                if not used:
+                    continue
+                label = f"source {source.name!r}" if len(self.sources) > 1 else source.description
+                note = check_defaults(source, [stage.recipe for stage in used], used[0].filters, label, reader)
+                if note and self.topology.rank == 0:
+                    log.warning("%s", note)
 
     def _plan_budget(self, timeline: Timeline) -> None:
         """Settle an endless stream's weights and its end, which may both follow from the sources' sizes."""

@@ -19,7 +19,7 @@ class Recipes:
         self._fitted: dict[str, Recipe] = {}
 
     def fit(self, source: SourceConfig | None, packing: Packing, seq_len: int) -> Recipe:
-        key = repr((source and source.packing, source and source.objective, packing, seq_len))
+        key = repr((source and (source.packing, source.objective, source.special_tokens), packing, seq_len))
         if key not in self._fitted:
             self._fitted[key] = Recipe.fit(self._config, self._tokenizer, source, packing, seq_len)
         return self._fitted[key]

@@ -1,12 +1,13 @@
 """Find the control tokens that a text spells, and read them as the tokenizer's own library would."""
 
 import re
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from itertools import chain, groupby
 
 import numpy as np
 
-from streampack.core.tokens import ID_MASK, SPECIAL, Tokens, lengths_of, offsets_of
+from streampack.core.tokens import ID_MASK, SPECIAL, Tokens, distinct, lengths_of, offsets_of
 from streampack.tokenize.base import Tokenizer
 
 # What `tokenizers` takes for white space, which is less than Python does.
@@ -15,11 +16,13 @@ _PROBE = "{0}Ab {0} c{0}d\n{0}{0}\n\n{0}"
 _PROBED_NAMES = 300
 
 
-class SpelledControls:
-    """This cuts texts at the names of control tokens, so that the tokenizer's fast engine can encode the rest."""
+class KeepingControls(Tokenizer):
+    """This tokenizer cuts texts at the names of control tokens, and has another's fast engine encode the rest."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self.size, self.controls, self.added = tokenizer.size, tokenizer.controls, tokenizer.added
+        self.roles, self.frame = tokenizer.roles, tokenizer.frame
         self._ids = {name.encode(): token for name, token in tokenizer.controls.items() if name}
         self.pattern = re.compile(b"(%b)" % (_longest_of(sorted(self._ids)) if self._ids else b"(?!)"))
         self._stripping = {
@@ -33,6 +36,12 @@ class SpelledControls:
         tokens = Tokens.join([np.array(self._tokenizer.encode_with_controls(text.decode())) for text in texts])
         tokens.ids[np.isin(tokens.ids, list(self._ids.values()))] |= SPECIAL
         return tokens
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids)
+
+    def token_id(self, token: str) -> int | None:
+        return self._tokenizer.token_id(token)
 
     @cached_property
     def _agrees_with_library(self) -> bool:
@@ -70,8 +79,21 @@ class SpelledControls:
 
 
 @lru_cache(4)
-def spelled_controls(tokenizer: Tokenizer) -> SpelledControls:
-    return SpelledControls(tokenizer)
+def keeping_controls(tokenizer: Tokenizer) -> KeepingControls:
+    return KeepingControls(tokenizer)
+
+
+def without_spelled_frames(tokens: Tokens, bos: int | None, eos: int | None) -> Tokens:
+    """Take off the BOS and EOS that a text spells at its own ends, so that it gets no second."""
+    is_filled = tokens.lengths > 0
+    ends = ((tokens.offsets[:-1][is_filled], bos), (tokens.offsets[1:][is_filled] - 1, eos))
+    spelled = [at[tokens.ids[at] & (ID_MASK | SPECIAL) == token | SPECIAL] for at, token in ends if token is not None]
+    places = distinct(np.empty(0, np.int64), *spelled)
+    bare = Tokens(np.delete(tokens.ids, places), tokens.offsets - places.searchsorted(tokens.offsets))
+    bare.labels, bare.owners = tokens.labels, tokens.owners
+    if tokens.cuts is not None:
+        bare.cuts = tokens.cuts - places.searchsorted(tokens.cuts)
+    return bare
 
 
 def _longest_of(names: list[bytes]) -> bytes:

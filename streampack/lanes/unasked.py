@@ -1,0 +1,113 @@
+"""Refuse a source on which a default would change what is learnt, until a setting says what is meant.
+
+Every rank judges the same sample, so all of them stop or none does.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from streampack.core import keyed
+from streampack.core.tokens import CONTEXT, Tokens, ranges
+from streampack.corpus import DocumentChunk, Documents
+from streampack.corpus.filters import Filters
+from streampack.errors import ConfigError, Missing, StorageError
+from streampack.lanes.recipe import Recipe
+from streampack.lanes.sample import RECORD_BYTES
+from streampack.lanes.source import Source
+from streampack.storage import Reader
+from streampack.tokenize.spelled import keeping_controls
+
+log = logging.getLogger("streampack")
+
+_SAMPLE_BYTES = 1 << 20
+_LEAST_UNITS = 4
+_MOST_UNITS = 32
+_STRAY_MENTIONS = 8  # so few say nothing about how even a tiny corpus was written
+_MOST_LOST_SHARE = 1 / 20
+
+
+def check_defaults(source: Source, recipes: list[Recipe], filters: Filters, label: str, reader: Reader) -> str:
+    """Raise ConfigError if `special_tokens` or `overflow` must be set. Return a note on any smaller loss."""
+    checks_spelling = source.config.special_tokens is None
+    truncating = [recipe for recipe in recipes if recipe.truncates_unasked]
+    if not checks_spelling and not truncating:
+        return ""
+    documents = _sample(source, filters, reader)
+    if checks_spelling:
+        _refuse_spelled_controls(source.recipe, documents, label)
+    if not truncating or not documents:
+        return ""
+    recipe = min(truncating, key=lambda one: one.spec.room)
+    return _check_truncation(recipe, recipe.tokenize(documents, Counter())[0], label)
+
+
+def _refuse_spelled_controls(recipe: Recipe, documents: list[bytes], label: str) -> None:
+    pattern = keeping_controls(recipe.tokenizer).pattern
+    found = [names for document in documents if type(document) is bytes and (names := pattern.findall(document))]
+    if 2 * len(found) <= len(documents) or sum(map(len, found)) <= _STRAY_MENTIONS:
+        return
+    commonest = Counter(name for names in found for name in names).most_common(3)
+    remedy = 'Set special_tokens="keep" to read them as those tokens'
+    if not recipe.can_keep_special_tokens:
+        remedy = "Remove them with `transform`, since the chat template writes its own"
+    raise ConfigError(
+        f"{len(found):,} of {len(documents):,} sampled documents of {label} spell special tokens, such as "
+        f"{', '.join(name.decode() for name, _ in commonest)}. A chat template or a separator may have put them "
+        f'there, and as plain text they would not teach a model to stop. {remedy}, or set special_tokens="text" '
+        "to keep them as plain text."
+    )
+
+
+def _check_truncation(recipe: Recipe, tokens: Tokens, label: str) -> str:
+    lengths, room = tokens.lengths, recipe.spec.room
+    is_target = tokens.ids & CONTEXT == 0
+    num_lost = np.count_nonzero(is_target & (ranges(0, lengths) >= room))
+    if not num_lost:
+        return ""
+    share = num_lost / np.count_nonzero(is_target)
+    figures = (
+        f"{np.count_nonzero(lengths > room):,} of {len(lengths):,} sampled conversations of {label} are longer than "
+        f"seq_len={recipe.spec.seq_len}, up to {lengths.max():,} tokens. Truncation loses {share:.1%} of the targets"
+    )
+    if share > _MOST_LOST_SHARE:
+        raise ConfigError(
+            f'{figures}. Raise `seq_len`, or choose an `overflow` of "truncate" or "drop", as in '
+            f'packing={{"kind": "{recipe.packing.kind}", "overflow": "truncate"}}. In a mix with plain text, '
+            "give that packing to this source."
+        )
+    return figures
+
+
+def _sample(source: Source, filters: Filters, reader: Reader) -> list[bytes]:
+    """Give the first documents of some random units, however large those are."""
+    units, documents = source.units, replace(source.documents, logs_bad_records=False)
+    unit_bytes = _SAMPLE_BYTES / min(_LEAST_UNITS, len(units))
+    found: list[bytes] = []
+    total_bytes = 0
+    for position in range(min(_MOST_UNITS, len(units))):
+        unit = keyed.permuted(keyed.key("defaults"), len(units), position)
+        if filters.excludes(units.find(unit)[0].name):
+            continue
+        stop = total_bytes + unit_bytes
+        for chunk in _until_a_fault(documents, unit, filters, reader):
+            found += chunk.documents
+            total_bytes += int(chunk.sizes.sum()) + RECORD_BYTES * chunk.counts["records"]
+            if total_bytes >= stop:
+                break
+        if total_bytes >= _SAMPLE_BYTES and position + 1 >= _LEAST_UNITS:
+            break
+    return found
+
+
+def _until_a_fault(documents: Documents, unit: int, filters: Filters, reader: Reader) -> Iterator[DocumentChunk]:
+    """Give a unit's chunks. A fault in the data is left for the reading itself to report."""
+    try:
+        for raw in documents.chunks(unit, reader):
+            yield documents.of_chunk(raw, reader, filters=filters)
+    except Exception as error:
+        if isinstance(error, StorageError) and not isinstance(error, Missing):
+            raise  # another rank's read may have worked
