@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, Literal, get_args
 
+from streampack.config.plain import plain
 from streampack.errors import ConfigError
 
 Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
@@ -27,7 +28,10 @@ def as_conditions(where: Any) -> Any:
         return where
     conditions: list[Any] = []
     for entry in where:
-        conditions += map(_parsed, _joined_by_and(entry)) if isinstance(entry, str) else [entry]
+        if isinstance(entry, str):
+            conditions += map(_parsed, _joined_by_and(entry))
+        else:
+            conditions.append([*plain(entry[:2]), entry[2]] if _is_one_condition(entry) else entry)
     return conditions
 
 
