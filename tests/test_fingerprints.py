@@ -70,7 +70,7 @@ FIXED = {
     "classify.regression": option("objective", CLASSIFY, regression=True),
     "chat.template": option("objective", CHAT, template="<pad>" + TEMPLATE),
     "chat.train_on": option("objective", CHAT, train_on="all"),
-    "chat.prompt_field": option("objective", CHAT, prompt_field="other"),
+    "chat.prompt_field": ({"objective": CHAT, "seq_len": 256}, {"objective": {**CHAT, "prompt_field": "other"}}),
     "chat.completion_field": option("objective", CHAT, completion_field="other"),
 }
 

@@ -43,6 +43,7 @@ def streams(stored, scratch):
     files, shards = stored / "files", stored / "zstd/shards"
     raw = files / "jsonl"
     mix = {"a": {"path": shards, "weight": 2}, "b": {"path": raw}, "c": {"path": files / "parquet", "weight": 0.5}}
+    truncated = {"tokenizer": SMOLLM2, "packing": {"kind": "best_fit", "overflow": "truncate"}}  # then the default
     classify = {"kind": "classify", "labels": ["a", "b", "c"]}
     large = {"steps": 200, "seq_len": 8192, "shuffle_mb": 1}
     return {
@@ -100,8 +101,8 @@ def streams(stored, scratch):
         "pairs": (raw, {"tokenizer": BERT, "seq_len": 24, "objective": {**classify, "pair_field": "other"}}),
         "regression": (raw, {"objective": {"kind": "classify", "label_field": "id", "regression": True}}),
         "chat": (files / "chats.jsonl", {"objective": {"kind": "chat", "template": TEMPLATE}, "seq_len": 256}),
-        "chat, last turn": (CHATS, {"tokenizer": SMOLLM2, "objective": {"kind": "chat", "train_on": "last"}}),
-        "chat, all": (CHATS, {"tokenizer": SMOLLM2, "objective": {"kind": "chat", "train_on": "all"}, "steps": 30}),
+        "chat, last turn": (CHATS, {**truncated, "objective": {"kind": "chat", "train_on": "last"}}),
+        "chat, all": (CHATS, {**truncated, "objective": {"kind": "chat", "train_on": "all"}, "steps": 30}),
         "large chat": (scratch / "chats.jsonl", {**large, "tokenizer": SMOLLM2, "objective": "chat", "seq_len": 1024}),
         "mix": (mix, {"steps": 50, "skip_steps": [[9, 11], [30, 30]]}),
         "mix, validation": (mix, {"holdout": 0.4, "split": "validation"}),
