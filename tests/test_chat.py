@@ -175,7 +175,7 @@ def test_other_refusals():
 BYTES = {"kind": "chat", "template": "{% for m in messages %}<bos>{{ m.content }}<eos>{% endfor %}"}
 
 
-@pytest.mark.parametrize(("overflow", "fates"), [(None, [1, 1]), ("drop", [0, 2])])
+@pytest.mark.parametrize(("overflow", "fates"), [("truncate", [1, 1]), ("drop", [0, 2])])
 def test_long_conversations_are_counted_and_never_leave_nothing_to_learn(overflow, fates):
     chats = [turns("q", "a"), turns("q", "a" * 50), turns("q" * 50, "a"), turns("unanswered")]
     packing = {"kind": "best_fit", "overflow": overflow}
