@@ -52,6 +52,7 @@ FIXED = {
     "dtype": ({"source": "ids.bin", "dtype": "uint16"}, {"dtype": "int16"}),
     "where": ({}, {"where": [["id", ">", 3]]}),
     "transform": ({"transform": lambda record: record}, {"transform": lambda record: {"text": record["other"]}}),
+    "special_tokens": ({"special_tokens": "text"}, {"special_tokens": "keep"}),
     "split": ({"holdout": 0.5}, {"split": "validation"}),
     "holdout": ({}, {"holdout": 0.1}),
     "subsample": ({}, {"subsample": 0.9}),
@@ -73,7 +74,7 @@ FIXED = {
     "classify.regression": option("objective", CLASSIFY, regression=True),
     "chat.template": option("objective", CHAT, template="<pad>" + TEMPLATE),
     "chat.train_on": option("objective", CHAT, train_on="all"),
-    "chat.prompt_field": option("objective", CHAT, prompt_field="other"),
+    "chat.prompt_field": ({"objective": CHAT, "seq_len": 256}, {"objective": {**CHAT, "prompt_field": "other"}}),
     "chat.completion_field": option("objective", CHAT, completion_field="other"),
 }
 
