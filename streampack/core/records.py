@@ -5,11 +5,12 @@ an objective chose to keep of a record. Two kinds only stand for bytes, which sa
 are views of its ids, and a conversation's is `Composed`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from streampack.errors import DataError
 
@@ -74,6 +75,44 @@ def has_content(record: Any, text_field: str) -> bool:
         return lookup(record, text_field) is not MISSING
     except BadRecord:  # there are several
         return True
+
+
+def null_keys(values: Iterable[Any]) -> set[Any]:
+    """Give the keys that hold a null in any object inside these values."""
+    found = set()
+    waiting = list(values)
+    for value in waiting:
+        if isinstance(value, dict):
+            for key, inner in value.items():
+                if inner is None:
+                    found.add(key)
+                elif type(inner) is not str:
+                    waiting.append(inner)
+        elif _holds_objects(value):
+            waiting.extend(value)
+    return found
+
+
+def guess_filled_nulls(record: Record) -> set[Any]:
+    """Give a record's null keys if it seems to be a table's row, where its origin is unknown.
+
+    The sign is a null in a message that is not the assistant's, which nobody writes by hand.
+    """
+    items = (item for value in record.values() if type(value) is list for item in value if type(item) is dict)
+    roles = (item.get("role", item.get("from")) for item in items if None in item.values())
+    return null_keys(record.values()) if any(role not in (None, "assistant") for role in roles) else set()
+
+
+def without_nulls(value: Any, keys: set[Any]) -> Any:
+    """Copy a value without those of these keys that hold a null, at any depth."""
+    if isinstance(value, dict):
+        kept = (key for key, inner in value.items() if inner is not None or key not in keys)
+        return {key: without_nulls(value[key], keys) for key in kept}
+    return [without_nulls(inner, keys) for inner in value] if _holds_objects(value) else value
+
+
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype == object)
 
 
 def require(record: Record, field: str, setting: str) -> Any:

@@ -73,6 +73,7 @@ class Documents:
     vocabulary: Vocabulary | None = None
     filtered_later: tuple[str, ...] = ()  # the fields that phases will look at
     bounds_chunks: bool = True  # as in `Wanted`
+    drops_filled_nulls: bool = False  # whether `to_document` is spared the nulls that a table filled in
     _num_logged: int = 0
 
     def __post_init__(self) -> None:
@@ -197,6 +198,7 @@ class Documents:
             if not condition.holds(record, input_.has_nulls):
                 return []
         text = record.get("text")
+        filled = input_.filled_nulls(record) if self.drops_filled_nulls else None
         given = self.reading.transform(record) if self.reading.transform else record
         if given is None:
             return []
@@ -204,6 +206,8 @@ class Documents:
         for one in several:
             if not isinstance(one, Mapping):
                 raise DataError(f"`transform` returned a {type(one).__name__}; return a dict, a list of them or None")
+        if filled:
+            several = [records.without_nulls(dict(one), filled) for one in several]
         return [self._document(one, text, input_) for one in several]
 
     def _document(self, record: Record, text: Any, input_: Format) -> bytes:

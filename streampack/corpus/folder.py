@@ -41,7 +41,7 @@ def shards_in(store: Store, folder: str) -> list[Format]:
     if manifest is None:
         return []
     real_folder = os.path.realpath(folder) if store.is_local else store.name(folder)
-    return [Shard(store, folder, entry, manifest.text_field, real_folder) for entry in manifest.shards]
+    return [Shard(store, folder, entry, manifest, real_folder) for entry in manifest.shards]
 
 
 def as_input(file: File, reading: Reading) -> Format:

@@ -23,6 +23,7 @@ _MOST_CHUNK_BYTES = 16 << 20
 
 class _Columnar(FileFormat):
     record_word = "row"
+    fills_nulls = True
 
     def columns(self, schema: Any, wanted: Wanted) -> list[str]:
         names: list[str] = schema.names

@@ -13,7 +13,7 @@ from isal import isal_zlib
 
 from streampack.config import Reading
 from streampack.core import keyed, naming
-from streampack.core.records import BadRecord, Record
+from streampack.core.records import BadRecord, Record, null_keys
 from streampack.errors import DataError
 from streampack.formats.compression import DAMAGE, MAGIC_BYTES, Compression, found_compression, named_compression
 from streampack.storage import ByteStream, File, Reader
@@ -75,6 +75,7 @@ class Format(ABC):
     is_indexed = False  # whether an index vouches for it
     known_fingerprint: object = None  # of its samples, from that index
     has_nulls = True  # if not, a blank text stands for one
+    fills_nulls: bool | None = False  # whether its objects get a null for each key that they lack; None if unknown
     text_field = "text"  # what its records call the text that the default `text_field` means
 
     @property
@@ -97,6 +98,10 @@ class Format(ABC):
 
     def divide(self, unit_bytes: int, reader: Reader | None) -> None:  # noqa: B027
         """Choose its units. `reader` is given if the inputs are few enough to look into each."""
+
+    def filled_nulls(self, record: Record) -> set[Any]:
+        """Give the keys inside a record whose nulls only stand for their absence, as in a table's structs."""
+        return null_keys(record.values()) if self.fills_nulls else set()
 
     def unit_bytes(self) -> list[float]:
         return [self.text_bytes / self.num_units] * self.num_units

@@ -11,7 +11,7 @@ import numpy as np
 from streampack.config.convert import convert
 from streampack.config.schema import Natural
 from streampack.core import keyed
-from streampack.core.records import Record
+from streampack.core.records import Record, null_keys
 from streampack.core.tokens import Tokens, offsets_of, ranges
 from streampack.errors import ConfigError
 from streampack.formats.base import CHUNK_BYTES, Chunk, Format, Wanted
@@ -44,6 +44,7 @@ class InMemory(_Indexed):
     name = "the records"
 
     def __init__(self, items: Sequence[Any], text_field: str = "text") -> None:
+        self._struct_columns = _struct_columns(items)
         items = _by_position(items)
         is_sequence = hasattr(items, "__getitem__") and hasattr(items, "__len__")
         if isinstance(items, str | bytes | Mapping) or not is_sequence or not len(items):
@@ -70,6 +71,9 @@ class InMemory(_Indexed):
     def _record(self, item: Any) -> Record:
         return dict(item) if isinstance(item, Mapping) else {self._text_field: item}
 
+    def filled_nulls(self, record: Record) -> set[Any]:
+        return null_keys(map(record.get, self._struct_columns))
+
     def fingerprint(self, reader: Reader | None) -> object:
         return self._fingerprint
 
@@ -88,6 +92,22 @@ class InMemory(_Indexed):
         for unit in range(self.num_units):
             found = zlib.crc32(msgspec.msgpack.encode(self._records(unit), enc_hook=_plain, order="sorted"), found)
         return found
+
+
+def _struct_columns(items: Any) -> list[str]:
+    """Name the columns whose objects Arrow has stored, and so given the same keys."""
+    if hasattr(items, "features"):  # a Dataset's Json feature keeps each object as it was
+        return [name for name, feature in (items.features or {}).items() if "Json(" not in repr(feature)]
+    if hasattr(items, "column_names"):
+        return list(items.column_names)
+    if hasattr(items, "iloc") and items.ndim == 2 and any(_is_from_arrow(cells) for _, cells in items.items()):
+        return list(items.columns)
+    return []
+
+
+def _is_from_arrow(column: Any) -> bool:
+    """Tell whether a pandas column of lists came from Arrow, which leaves its own type on it, or arrays in it."""
+    return "list<" in str(column.dtype) or np.ndarray in map(type, column)
 
 
 def _by_position(items: Any) -> Any:

@@ -1,14 +1,15 @@
 """Read streampack's own shards. A unit is a block, which one ranged read fetches."""
 
 from collections.abc import Callable, Hashable, Iterator
+from typing import Any
 
 import msgspec
 
-from streampack.core.records import Record
+from streampack.core.records import Record, guess_filled_nulls
 from streampack.formats.base import Chunk, Format, Wanted
 from streampack.shards.blocks import Block
 from streampack.shards.frames import SeekTable, table_bytes
-from streampack.shards.manifest import ShardEntry
+from streampack.shards.manifest import Manifest, ShardEntry
 from streampack.storage import File, Reader, Store
 
 
@@ -18,9 +19,10 @@ class Shard(Format):
     file: File
     has_even_units = True
 
-    def __init__(self, store: Store, folder: str, entry: ShardEntry, text_field: str, real_folder: str) -> None:
+    def __init__(self, store: Store, folder: str, entry: ShardEntry, manifest: Manifest, real_folder: str) -> None:
         self.file = File(store, store.join(folder, entry.name), entry.num_bytes, None)
-        self.entry, self.text_field = entry, text_field
+        self.entry, self.text_field = entry, manifest.text_field
+        self.fills_nulls = manifest.fills_nulls
         self._folder = real_folder
         self.num_units, self.text_bytes = entry.num_blocks, entry.text_bytes
 
@@ -57,6 +59,9 @@ class Shard(Format):
                 record[self.text_field] = text.decode()
                 record.setdefault("text", record[self.text_field])
         yield Chunk(records)
+
+    def filled_nulls(self, record: Record) -> set[Any]:
+        return guess_filled_nulls(record) if self.fills_nulls is None else super().filled_nulls(record)
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         table, frame = self._fetch(unit, reader)

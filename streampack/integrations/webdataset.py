@@ -17,7 +17,7 @@ from streampack.batch import Batch
 from streampack.config import make_config
 from streampack.config.schema import LONE_SOURCE
 from streampack.core import keyed
-from streampack.core.records import BadRecord
+from streampack.core.records import BadRecord, guess_filled_nulls, without_nulls
 from streampack.core.rows import FlaggedRows
 from streampack.core.tokens import divide_up
 from streampack.delivery.deliver import EMPTY
@@ -86,6 +86,8 @@ class Pack:
         for number, sample in enumerate(samples):
             record = sample if isinstance(sample, Mapping) else {field: sample}
             record = {"text": record["txt"], **record} if "txt" in record else dict(record)
+            if recipe.objective.drops_filled_nulls and (filled := guess_filled_nulls(record)):
+                record = without_nulls(record, filled)
             try:
                 document = recipe.objective.document(record, field, recipe.tokenizer)
             except BadRecord as error:

@@ -60,6 +60,7 @@ class Source:
             is_text=objective.reads_text_only,
             to_document=to_document,
             to_documents=partial(objective.plain_documents, tokenizer=tokenizer),
+            drops_filled_nulls=objective.drops_filled_nulls,
             vocabulary=_vocabulary(recipe),
             filtered_later=tuple(field for field, _, _ in later.where),
         )

@@ -28,6 +28,7 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
 
     default_packing: ClassVar[str] = "concat"
     reads_text_only: ClassVar[bool] = True
+    drops_filled_nulls: ClassVar[bool] = False  # whether its records come without the nulls that a table filled in
     adds_bos_and_eos: ClassVar[bool] = True
     is_causal: ClassVar[bool] = False  # whether a token attends only to those before it
     hides_targets: ClassVar[bool] = False  # whether its targets are masked in the input

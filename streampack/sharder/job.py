@@ -74,7 +74,9 @@ def shard(inputs: Sequence[str], output: str, reading: Reading, options: Options
         with runner(min(options.workers, 1 + units.text_bytes // _WORTH_A_WORKER_BYTES), options.scheduler) as run:
             spills = _read(space, documents, run if len(units) > 1 or options.scheduler else in_process, counts)
             entries = _write(space, spills, options.shard_bytes, run)
-        manifest = Manifest(text_field=text_field, job=job, shards=entries)
+        kinds = {item.fills_nulls for item in units.inputs}
+        fills_nulls = kinds.pop() if len(kinds) == 1 else None
+        manifest = Manifest(text_field=text_field, fills_nulls=fills_nulls, job=job, shards=entries)
         store.write(store.join(folder, MANIFEST_NAME), manifest.encode())
     _clear(space)
     return manifest, counts

@@ -29,6 +29,7 @@ class Manifest(msgspec.Struct, kw_only=True):
     format: str = "streampack"
     version: int = VERSION
     text_field: str  # what the text was called in the input
+    fills_nulls: bool | None = None  # whether the input was tables; None if only some of it was, or that is unknown
     job: str = ""  # a fingerprint of the input and the options
     shards: list[ShardEntry]
 

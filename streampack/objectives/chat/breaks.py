@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from streampack.core.records import BadRecord
 from streampack.objectives.chat.habits import Habits
-from streampack.objectives.chat.messages import Message
 from streampack.objectives.chat.runs import Run
+from streampack.objectives.chat.values import RESULTS, Message
 
 
 class Breaks(NamedTuple):
@@ -32,6 +32,9 @@ class Breaks(NamedTuple):
             return _with_breaks(in_any(text), habits.tag, self.in_tag)
 
         broken = [_changed(message, in_any if message["role"] == "assistant" else in_typed) for message in messages]
+        for message in broken:
+            if RESULTS in message:
+                message[RESULTS] = _changed(message[RESULTS], in_typed)
         return broken, _changed(variables, in_typed)
 
     def take_out(self, runs: list[Run]) -> list[Run]:

@@ -7,14 +7,15 @@ from contextlib import suppress
 from typing import Any
 
 from streampack.errors import ConfigError
-from streampack.objectives.chat.messages import Message
 from streampack.objectives.chat.template import Refused, Template
+from streampack.objectives.chat.values import Message
 from streampack.tokenize import Tokenizer
 
 _QUESTION, _ANSWER, _NEXT, _VALUE, _TOOL = (f"probe{word}" for word in ("Question", "Answer", "Next", "Value", "Tool"))
+_PRINTED_PART = re.compile(r"""['"]type['"]""")
 _CALL_ID = "abcdef123"  # Mistral demands nine letters or digits
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "a"}}, "required": ["key"]}
-PROBING_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "a", "parameters": _PARAMETERS}}]
+_TOOLS = [{"type": "function", "function": {"name": _TOOL, "description": "a", "parameters": _PARAMETERS}}]
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -24,6 +25,10 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 def as_parts(text: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text}]
+
+
+def as_thinking_part(text: str) -> dict[str, str]:
+    return {"type": "thinking", "thinking": text}
 
 
 def _probing_call(arguments: Any) -> Message:
@@ -38,17 +43,22 @@ class Habits:
         self._template = template
         self.control = any_of(tokenizer.controls)
         self._rendered: list[str] = []
+        self.switches = tuple(sorted(template.switches, key=len, reverse=True))
         self.needs_parts = False
+        self.needed_variables: dict[str, Any] = {}  # a template for tool use may fail without tools
+        if not self._render([self._user(_QUESTION)]) and self._render([self._user(_QUESTION)], tools=_TOOLS):
+            self.needed_variables = {"tools": _TOOLS}
         self.needs_parts = _QUESTION not in self._render([self._user(_QUESTION)])
         several = self._render([{"role": "user", "content": as_parts(_QUESTION) + as_parts(_NEXT)}])
-        self.takes_parts = _NEXT in several and not re.search(r"""['"]type['"]""", several)
-        self.writes_tools = _TOOL in self._render([self._user(_QUESTION)], tools=PROBING_TOOLS)
+        self.takes_parts = _NEXT in several and not _PRINTED_PART.search(several)
+        self.writes_tools = _TOOL in self._render([self._user(_QUESTION)], tools=_TOOLS)
 
         self.prompt = ""  # the generation prompt, after a question
         self.header = ""  # what stands for a generation prompt where there is none
         self.stops: set[str] = set()  # the tokens that end an assistant's turn
         self.last_stop = self.last_call_stop = ""  # those that are written only by the message after it
         self._probe_answers()
+        self.needs_thinking_parts = self._probe_thinking_parts()
         self.takes_argument_text = False
         self._probe_calls()
         self.stop = any_of(self.stops)
@@ -70,7 +80,7 @@ class Habits:
     def _render(self, messages: list[Message], prompts: bool = False, **variables: Any) -> str:
         """Give the template's text for these messages, or an empty one if it refuses them."""
         with suppress(Refused):
-            self._rendered.append(self._template.render(messages, variables, prompts))
+            self._rendered.append(self._template.render(messages, self.needed_variables | variables, prompts))
             return self._rendered[-1]
         return ""
 
@@ -78,7 +88,7 @@ class Habits:
         question = self._user(_QUESTION)
         answered = [question, {**self._user(_ANSWER), "role": "assistant"}]
         try:
-            alone = self._template.render(answered, {})
+            alone = self._template.render(answered, self.needed_variables)
         except Refused as error:
             raise ConfigError(str(error)) from None
         unprompted, prompted = (self._render([question], prompts) for prompts in (False, True))
@@ -90,7 +100,13 @@ class Habits:
         between = alone.partition(_QUESTION)[2].partition(_ANSWER)[0]
         after_last = alone.partition(_ANSWER)[2]
         after_earlier = self._render([*answered, self._user(_NEXT)]).partition(_ANSWER)[2].partition(_NEXT)[0]
-        if closing := self._closing(after_last, after_earlier, between):
+        closing = self._closing(after_last, after_earlier)
+        # Some always end with the header of a further answer, whose first token may open every turn.
+        ending = after_last[len(shared_start(after_last, after_earlier)) :]
+        is_prompting = ending.strip() and unprompted.endswith(ending)
+        if is_prompting and len(closing) > 1 and closing[-1] in self.control.findall(between)[1:]:
+            closing.pop()
+        if closing:
             self.stops = {closing[-1]}
             return
         last, earlier = self.control.findall(after_last)[:1], self.control.findall(after_earlier)[:1]
@@ -98,17 +114,20 @@ class Habits:
         if earlier and not last:
             self.last_stop = self.last_call_stop = earlier[0]
 
-    def _closing(self, after_last: str, after_earlier: str, between: str = "") -> list[str]:
+    def _closing(self, after_last: str, after_earlier: str) -> list[str]:
         """Give the control tokens that follow a turn whether or not another does."""
-        if between.strip():  # some always end with the start of a further answer
-            shared = len(shared_start(after_last[::-1], between[::-1]))
-            if len(self.control.findall(after_last[len(after_last) - shared :])) > 2:
-                return self.control.findall(after_last)[:1]
         return self.control.findall(shared_start(after_last, after_earlier))
+
+    def _probe_thinking_parts(self) -> bool:
+        """Tell whether the template writes reasoning only where that is a part of the content."""
+        question, answer = self._user(_QUESTION), {**self._user(_ANSWER), "role": "assistant"}
+        in_field = self._render([question, {**answer, "reasoning_content": _VALUE, "thinking": _VALUE}])
+        in_part = self._render([question, {**answer, "content": [as_thinking_part(_VALUE), *as_parts(_ANSWER)]}])
+        return _VALUE not in in_field and _VALUE in in_part and not _PRINTED_PART.search(in_part)
 
     def _probe_calls(self) -> None:
         def render(arguments: Any, *more: Message) -> str:
-            return self._render([self._user(_QUESTION), _probing_call(arguments), *more], tools=PROBING_TOOLS)
+            return self._render([self._user(_QUESTION), _probing_call(arguments), *more], tools=_TOOLS)
 
         arguments: Any = {"key": _VALUE}
         as_text = json.dumps(arguments, separators=(",", ":  "))

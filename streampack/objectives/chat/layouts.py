@@ -5,22 +5,14 @@ from typing import Any, NamedTuple
 
 from streampack.core import records
 from streampack.core.records import BadRecord, Record
-from streampack.objectives.chat.messages import (
-    MEDIA_FIELDS,
-    Message,
-    parsed,
-    plain,
-    refuse_media,
-    strings_in,
-    to_message,
-    to_tool,
-    usual_message,
-    without_nulls,
-)
+from streampack.objectives.chat.calls import to_tool
+from streampack.objectives.chat.messages import to_message, usual_message
+from streampack.objectives.chat.values import MEDIA_FIELDS, Message, parsed, plain, refuse_media, strings_in
 
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _PREFERENCE_FIELDS = ("chosen", "rejected")
 _VERDICT_FIELDS = ("label", "kto_tag")
+_VERDICTS = ("true", "false", "1", "0", "-1", "1.0", "0.0", "-1.0")
 # All that may add to a conversation, or tell that a record is none.
 OTHER_FIELDS = (
     *("instruction", "input", "output", "history", "tools", "functions", "documents", "chat_template_kwargs"),
@@ -38,6 +30,7 @@ class Names(NamedTuple):
     text: str
     prompt: str
     completion: str
+    harmless: frozenset[str] = frozenset()  # the keys and roles, in lower case, that say nothing of what to learn
 
     @property
     def conversation(self) -> tuple[str, ...]:
@@ -67,26 +60,24 @@ def conversation_in(record: Record, names: Names) -> Conversation:
         _refuse_preferences(fields, names)
     items, num_prompts = _items(record, fields, names)
     messages: list[Any] = list(map(usual_message, items))
-    keeps_nulls = True
     unlearnt: list[int] = []
     if None in messages:
         items = [item if messages[at] else parsed(plain(item), "a message") for at, item in enumerate(items)]
-        keeps_nulls = not any(map(_is_filled_with_nulls, items))
-        unlearnt = _convert_others(items, messages, keeps_nulls)
+        unlearnt = _convert_others(items, messages, names)
     if system := _system_message(fields, messages):
         messages.insert(0, system)
         unlearnt = [number + 1 for number in unlearnt]
         num_prompts += 1
-    variables = _variables(fields, keeps_nulls, is_sharegpt=any(item.get("from") for item in items)) if fields else {}
+    variables = _variables(fields, is_sharegpt=any(item.get("from") for item in items)) if fields else {}
     return Conversation(messages, frozenset(unlearnt), num_prompts, variables)
 
 
-def _convert_others(items: list[Any], messages: list[Any], keeps_nulls: bool) -> list[int]:
+def _convert_others(items: list[Any], messages: list[Any], names: Names) -> list[int]:
     """Fill in the messages that are None, and give the numbers of those that are marked not to be learnt."""
     unlearnt = []
     for at, item in enumerate(items):
         if messages[at] is None:
-            messages[at], mark = to_message(item, keeps_nulls)
+            messages[at], mark = to_message(item, names.harmless)
             if mark and (role := messages[at]["role"]) != "assistant":
                 raise BadRecord(f"a `{role}` turn is marked to be learnt, and only the assistant's can be")
             if mark is False:
@@ -106,11 +97,6 @@ def plain_texts_in(record: Record, names: Names) -> tuple[str, str] | None:
     return first["content"], second["content"]
 
 
-def _is_filled_with_nulls(item: Any) -> bool:
-    """Tell whether a message came from a table, which gives each message a null for every field that it lacks."""
-    return type(item) is dict and None in item.values() and item.get("role") != "assistant"
-
-
 def _refuse_preferences(fields: dict[str, Any], names: Names) -> None:
     is_chosen_by_name = names.text != "text" or names.completion == "chosen"
     if not is_chosen_by_name and any(fields.get(name) for name in _PREFERENCE_FIELDS):
@@ -119,10 +105,11 @@ def _refuse_preferences(fields: dict[str, Any], names: Names) -> None:
             'chosen answers, set `text_field`, or the objective\'s `completion_field`, to "chosen"'
         )
     for name in _VERDICT_FIELDS:
-        if str(fields.get(name)).lower() in ("true", "false"):
+        if str(fields.get(name)).lower() in _VERDICTS and name not in names.harmless:
             raise BadRecord(
-                f"it is preference data, with a true or false `{name}`, not a chat to imitate. To fine-tune on "
-                "the good answers, keep those with a `transform` that removes the field"
+                f"it is preference data, with a `{name}` of {fields[name]}, not a chat to imitate. To fine-tune on "
+                "the good answers, keep those with `where`. Then, or if the field is no verdict, list it in the "
+                "objective's `harmless`"
             )
 
 
@@ -137,8 +124,11 @@ def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[A
             continue
         if not isinstance(given, list):
             raise BadRecord(f"its conversation is a {type(given).__name__}, not a list of messages")
-        if names.completion == "chosen" and completion:
-            return [*given, *_as_turns(completion, "assistant")], len(given)
+        if names.completion in _PREFERENCE_FIELDS and completion:
+            return _joined(_unanswered(given, fields, names), _as_turns(completion, "assistant"), names)
+        if name in _PREFERENCE_FIELDS and given and _spoken(given[0], names)[0] == "assistant":
+            prompt = plain(records.lookup(record, names.prompt))
+            return _joined(_as_turns(prompt, "user") if prompt else [], given, names)
         if completion and names.text == "text" and not set(strings_in(completion)) <= {"", *strings_in(plain(given))}:
             raise BadRecord(f"it has `{name}` and also another `{names.completion}`; join them with `transform`")
         return given, 0
@@ -147,6 +137,8 @@ def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[A
     is_alpaca = names.prompt.lower() == "instruction"
     if completion is None and fields.get("instruction") is not None:
         prompt, completion, is_alpaca = fields["instruction"], fields.get("output"), True
+    if prompt is None and names.completion in _PREFERENCE_FIELDS and isinstance(completion, list):
+        prompt = completion[:-1]  # the pair's two conversations each hold it
     if prompt is None or completion is None:
         raise BadRecord(
             f"it has no `{names.conversation[0]}`, nor `{names.prompt}` and `{names.completion}`, only "
@@ -155,9 +147,43 @@ def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[A
     if is_alpaca and fields.get("input"):
         prompt = f"{prompt}\n{fields['input']}" if prompt else fields["input"]
     history = _history(fields.get("history"))
-    prompts = [*history, *_as_turns(prompt, "user")]
+    items, num_prompts = _joined([*history, *_as_turns(prompt, "user")], _as_turns(completion, "assistant"), names)
     # As in LLaMA-Factory, the answers in an Alpaca record's history are learnt too.
-    return [*prompts, *_as_turns(completion, "assistant")], 0 if is_alpaca else len(prompts)
+    return items, 0 if is_alpaca else num_prompts
+
+
+def _joined(prompt: list[Any], completion: list[Any], names: Names) -> tuple[list[Any], int]:
+    """Give a prompt's messages and its completion's, each once, and say how many come before the answer."""
+    if len(completion) < 2 or not prompt:
+        return [*prompt, *completion], len(prompt)
+    asked, said = ([_spoken(item, names) for item in items] for items in (prompt, completion))
+    if said[0][0] not in ("system", "user"):
+        return [*prompt, *completion], len(prompt)
+    if asked[0][0] == "system" and said[0][0] != "system" and asked[1:2] == said[:1]:
+        completion, said = [prompt[0], *completion], [asked[0], *said]
+    unread = iter(said)
+    if all(turn in unread for turn in asked):  # the completion is the whole conversation
+        return completion, len(said) - len(list(unread))
+    if asked[-1][0] == "user" or asked[0] == said[0]:
+        raise BadRecord(
+            f"its `{names.completion}` is a whole conversation that lacks its prompt. To read that alone, "
+            f'set `text_field` to "{names.completion}"'
+        )
+    return [*prompt, *completion], len(prompt)
+
+
+def _unanswered(conversation: list[Any], fields: dict[str, Any], names: Names) -> list[Any]:
+    """Give a pair's conversation without its last message, if that is already one of the two answers."""
+    answers = [_as_turns(fields[name], "assistant")[-1] for name in _PREFERENCE_FIELDS if fields.get(name)]
+    is_answered = conversation and _spoken(conversation[-1], names) in [_spoken(answer, names) for answer in answers]
+    return conversation[:-1] if is_answered else conversation
+
+
+def _spoken(item: Any, names: Names) -> tuple[str, Any, Any]:
+    """Give a saved message's role, content and calls, by which it can be compared with one in another layout."""
+    message = usual_message(item) or to_message(parsed(plain(item), "a message"), names.harmless)[0]
+    content = message.get("content", "")
+    return message["role"], content.strip() if isinstance(content, str) else content, message.get("tool_calls")
 
 
 def _as_turns(given: Any, role: str) -> list[Any]:
@@ -188,20 +214,20 @@ def _system_message(fields: dict[str, Any], messages: list[Message]) -> Message 
     return None
 
 
-def _variables(fields: dict[str, Any], keeps_nulls: bool, is_sharegpt: bool) -> dict[str, Any]:
+def _variables(fields: dict[str, Any], is_sharegpt: bool) -> dict[str, Any]:
     variables: Any = {}
     if "chat_template_kwargs" in fields:
-        variables = without_nulls(parsed(fields["chat_template_kwargs"], "`chat_template_kwargs`")) or {}
+        variables = parsed(fields["chat_template_kwargs"], "`chat_template_kwargs`") or {}
     if not isinstance(variables, dict):
         raise BadRecord("its `chat_template_kwargs` is not an object")
+    variables = {name: value for name, value in variables.items() if value is not None}
     tools = []
     for name in filter(fields.__contains__, ("tools", "functions")):
         given = parsed(fields[name], f"`{name}`") or []
         is_bare = is_sharegpt or name == "functions"
-        tools += [to_tool(tool, keeps_nulls, is_bare) for tool in (given if isinstance(given, list) else [given])]
+        tools += [to_tool(tool, is_bare) for tool in (given if isinstance(given, list) else [given])]
     if tools:
         variables["tools"] = tools
     if fields.get("documents"):
-        documents = parsed(fields["documents"], "`documents`")
-        variables["documents"] = documents if keeps_nulls else without_nulls(documents)
+        variables["documents"] = parsed(fields["documents"], "`documents`")
     return variables

@@ -5,15 +5,18 @@ loss starts where the text after the message before it stops matching the genera
 last stop token before the next message.
 """
 
+import json
 import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from streampack.core.records import BadRecord
 from streampack.objectives.chat.habits import Habits, shared_start
-from streampack.objectives.chat.messages import Message, has_parts, strings_in
+from streampack.objectives.chat.parts import has_parts
 from streampack.objectives.chat.template import Template
+from streampack.objectives.chat.values import RESULTS, Message, is_bare_json, strings_in
 
+_UNQUOTE = "unquote"  # a mark's code that takes away the quote beside it
 _UNFINISHED = re.compile(r"[^\s>\]]+\Z")
 
 
@@ -30,12 +33,22 @@ class Masked:
     text: str
     turns: dict[int, Span]  # what the model generates for each of the assistant's
     typed: dict[int, Span]  # the content of the others
+    results: dict[int, Span]  # what tools gave in the middle of a turn
+
+    def generated(self, number: int) -> list[Span]:
+        """Give the stretches of one of the assistant's turns that the model itself writes."""
+        turn = self.turns[number]
+        if number not in self.results:
+            return [turn]
+        given = self.results[number]
+        spans = Span(turn.start, given.start), Span(given.stop, turn.stop)
+        return [span for span in spans if span.start < span.stop]
 
 
 def mask(template: Template, habits: Habits, messages: list[Message], variables: dict[str, Any], mark: str) -> Masked:
     """Render a conversation and find its messages, using as a `mark` some character that it does not hold."""
     text = template.render(messages, variables)
-    marked = [_marked(messages, number, mark) for number in range(len(messages))]
+    marked = [_marked(messages, number, mark, habits.switches) for number in range(len(messages))]
     unmarked, places = _without_marks(template.render(marked, variables), mark)
     if unmarked != text:
         raise BadRecord("the chat template rewrites a message, or depends on its content, so it cannot be masked")
@@ -48,7 +61,7 @@ def mask(template: Template, habits: Habits, messages: list[Message], variables:
         typed[number] = Span(places[2 * number], places[2 * number + 1])
 
     starts = _Starts(template, habits, marked, variables, mark, text, places)
-    turns = {}
+    turns, results = {}, {}
     for number, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
@@ -67,7 +80,9 @@ def mask(template: Template, habits: Habits, messages: list[Message], variables:
         else:
             raise BadRecord("the chat template leaves out an assistant's turn, or does not end it with a special token")
         turns[number] = Span(start, stop)
-    return Masked(messages, text, turns, typed)
+        if message.get(RESULTS):
+            results[number] = starts.of_results(number, start)
+    return Masked(messages, text, turns, typed, results)
 
 
 def _next_typed(typed: dict[int, Span], number: int, start: int, end: int) -> int:
@@ -107,14 +122,27 @@ class _Starts:
         prompt, matched = self._known.get(before["role"], ("", None))
         if anchor is None or matched is None or not self._text.startswith(matched, anchor):
             anchor, prompt = self._prompt(number)
+            header = self._habits.prompt.partition("\n")[0]
+            if before["role"] == "assistant" and header not in prompt:  # some prompt only after the others' turns
+                prompt += self._habits.prompt
             matched = self._matched(prompt, anchor)
             # The message before may end otherwise when it is the last, as with an EOS. Then look for the header.
-            header = self._habits.prompt.partition("\n")[0]
             if header not in matched and header in prompt and (found := self._find(header, anchor, number)) >= 0:
                 prompt = prompt[prompt.rindex(header) :]
                 return found + len(self._matched(prompt, found))
             self._known[before["role"]] = prompt, matched
         return anchor + len(self._matched(prompt, anchor))
+
+    def of_results(self, number: int, turn_start: int) -> Span:
+        """Find the results inside a turn: from where its calls stop, to the end of what the model is then given."""
+        anchor = self._places.get(2 * number)
+        tokens = list(self._habits.token.finditer(self._text, turn_start, anchor or 0))
+        if anchor is None or not tokens:
+            raise BadRecord(f"the chat template leaves out `{RESULTS}` of message {number + 1}; use `tool` messages")
+        start = tokens[-1].end() if tokens[-1][0] in self._habits.stops else tokens[-1].start()
+        waiting = [*self._marked[:number], {**self._marked[number], "content": ""}]
+        prompt, places = _without_marks(self._template.render(waiting, self._variables, prompts=True), self._mark)
+        return Span(start, anchor + len(self._matched(prompt[places[2 * number] :], anchor)))
 
     def _find(self, header: str, anchor: int, number: int) -> int:
         later = (place for code, place in self._places.items() if code >= 2 * number and place >= anchor)
@@ -145,7 +173,8 @@ def _without_marks(rendered: str, mark: str) -> tuple[str, dict[int, int]]:
 
     A mark's code is twice its message's number for the start of the content, and one more for its end.
     """
-    pieces = rendered.split(mark)
+    unquote = mark + _UNQUOTE + mark
+    pieces = rendered.replace(f'"{unquote}', "").replace(f'{unquote}"', "").split(mark)
     places: dict[int, int] = {}
     place = 0
     for text, code in zip(pieces[::2], pieces[1::2], strict=False):
@@ -155,16 +184,18 @@ def _without_marks(rendered: str, mark: str) -> tuple[str, dict[int, int]]:
     return "".join(pieces[::2]), places
 
 
-def _marked(messages: list[Message], number: int, mark: str) -> Message:
+def _marked(messages: list[Message], number: int, mark: str, switches: tuple[str, ...]) -> Message:
     """Give a message with marks around its content, or the same object if it needs none.
 
-    The assistant's message gets a mark only where another of the assistant's follows it.
+    The assistant's message gets a mark only at any results inside it, and where another of the assistant's follows it.
     """
     message = messages[number]
     opening, closing = f"{mark}{2 * number}{mark}", f"{mark}{2 * number + 1}{mark}"
     content = message.get("content")
     is_empty = not any(text.strip() for text in strings_in(content))
     if message["role"] == "assistant":
+        if message.get(RESULTS):
+            message = {**message, RESULTS: _marked_results(message[RESULTS], opening)}
         if number + 1 == len(messages) or messages[number + 1]["role"] != "assistant":
             return message
         if not is_empty:
@@ -174,14 +205,42 @@ def _marked(messages: list[Message], number: int, mark: str) -> Message:
         *others, last = message["tool_calls"]
         function = {**last["function"], "name": last["function"]["name"] + closing}
         return {**message, "tool_calls": [*others, {**last, "function": function}]}
-    if is_empty and message["role"] in ("system", "developer"):
+    if is_bare_json(message):  # it has no place for marks, so its JSON text stands in for it
+        unquote = mark + _UNQUOTE + mark
+        return {**message, "content": unquote + opening + json.dumps(content, ensure_ascii=False) + closing + unquote}
+    is_system = message["role"] in ("system", "developer")
+    if is_empty and is_system:
         return message
+    if switches and isinstance(content, str):
+        start, stop = _inside_switches(content, switches)
+        if start < stop:
+            return {**message, "content": content[:start] + opening + content[start:stop] + closing + content[stop:]}
+        if is_system:
+            return message
     if has_parts(message):
         first, *others = message["content"]
         parts = [{**first, "text": _around(first["text"], opening, "")}, *others]
         parts[-1] = {**parts[-1], "text": _around(parts[-1]["text"], "", closing)}
         return {**message, "content": parts}
     return {**message, "content": _around(content, opening, closing)}
+
+
+def _marked_results(results: Any, opening: str) -> list[Any]:
+    first = results[0] if isinstance(results, list) else None
+    if not isinstance(first, dict) or not isinstance(first.get("name"), str):
+        raise BadRecord(f"`{RESULTS}` must be a list of results, each with its tool's `name`")
+    return [{**first, "name": opening + first["name"]}, *results[1:]]
+
+
+def _inside_switches(text: str, switches: tuple[str, ...]) -> Span:
+    """Find a text without the switches at its ends, such as /no_think, which a template may take out and trim."""
+    head = text.rstrip()
+    while found := next(filter(head.endswith, switches), None):
+        head = head.removesuffix(found).rstrip()
+    inner = head.lstrip()
+    while found := next(filter(inner.startswith, switches), None):
+        inner = inner.removeprefix(found).lstrip()
+    return Span(len(head) - len(inner), len(head))
 
 
 def _around(content: Any, opening: str, closing: str) -> Any:

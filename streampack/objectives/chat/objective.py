@@ -12,7 +12,6 @@ from streampack.core.tokens import ID_MASK, Tokens
 from streampack.errors import ConfigError
 from streampack.objectives.causal import Causal
 from streampack.objectives.chat.document import to_document, to_tokens
-from streampack.objectives.chat.habits import PROBING_TOOLS
 from streampack.objectives.chat.layouts import OTHER_FIELDS, Conversation, Names, conversation_in, plain_texts_in
 from streampack.objectives.chat.runs import Run
 from streampack.objectives.chat.writer import TrainOn, Writer
@@ -26,11 +25,13 @@ class Chat(Causal, tag="chat", frozen=True):
     default_packing: ClassVar[str] = "best_fit"
     reads_text_only: ClassVar[bool] = False
     adds_bos_and_eos: ClassVar[bool] = False
+    drops_filled_nulls: ClassVar[bool] = True
     template: str | bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     train_on: TrainOn = "assistant"
     prompt_field: str = "prompt"
     completion_field: str = "completion"
+    harmless: tuple[str, ...] = ()
 
     def identity(self, tokenizer: Tokenizer) -> object:
         fixed = [self._source(tokenizer), self.train_on, self.prompt_field, self.completion_field]
@@ -58,7 +59,7 @@ class Chat(Causal, tag="chat", frozen=True):
         """Write a plain conversation, so that a template that can never work is refused at construction."""
         messages = [{"role": role, "content": f"Turn {n}."} for n, role in enumerate(("user", "assistant") * 2)]
         try:
-            found = writer.write(Conversation(messages))
+            found = writer.write(Conversation(messages, variables=writer.habits.needed_variables))
         except BadRecord as error:
             raise ConfigError(f"{error}. Give the objective a `template` that writes each message as it is.") from None
         names = {token: name for name, token in tokenizer.controls.items()}
@@ -76,15 +77,17 @@ class Chat(Causal, tag="chat", frozen=True):
         source, variables = self._source(tokenizer), self.chat_template_kwargs or {}
         if has_tools and tokenizer.tool_template and source == tokenizer.chat_template:
             source = tokenizer.tool_template
-            variables = {**variables, "tools": PROBING_TOOLS}  # it may fail without any; each record has its own
         return _compiled(source, tokenizer, json.dumps(variables), self.train_on) if source else None
 
+    def _names(self, text_field: str) -> Names:
+        return Names(text_field, self.prompt_field, self.completion_field, frozenset(map(str.lower, self.harmless)))
+
     def fields(self, text_field: str) -> tuple[str, ...]:
-        names = Names(text_field, self.prompt_field, self.completion_field)
+        names = self._names(text_field)
         return tuple(dict.fromkeys((*names.conversation, names.prompt, names.completion, *OTHER_FIELDS)))
 
     def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:
-        names = Names(text_field, self.prompt_field, self.completion_field)
+        names = self._names(text_field)
         conversation = conversation_in(record, names)
         writer = self._writer(tokenizer, has_tools="tools" in conversation.variables)
         runs = writer.write(conversation) if writer else self._without_template(record, names, tokenizer)

@@ -9,9 +9,12 @@ from typing import Any
 from streampack.core.records import BadRecord
 from streampack.objectives.chat.habits import Habits
 from streampack.objectives.chat.masking import Masked
-from streampack.objectives.chat.messages import Message, has_parts, strings_in
+from streampack.objectives.chat.parts import has_parts
+from streampack.objectives.chat.values import Message, strings_in
 
 _REASONING_TAG = re.compile(r"(</?think>)")
+_CHECKED_FIELDS = frozenset(("role", "content", "tool_calls"))
+_OF_CALLS = re.compile(r"(call|tool_?use)s?$")  # a key that may hold calls under another name
 _WORD = re.compile(r"[A-Za-z0-9]+")
 
 
@@ -32,6 +35,9 @@ def check(masked: Masked, variables: dict[str, Any], habits: Habits) -> int:
             num_dropped += 1
         if "tool_calls" in message:
             _check_calls(message["tool_calls"], written, number)
+        for name in message.keys() - _CHECKED_FIELDS:
+            if _OF_CALLS.search(name) and not _have_words_in(message[name], written):
+                raise BadRecord(f"the chat template leaves out `{name}` of message {number + 1}; use `tool_calls`")
     if variables.get("tools"):
         _check_tools(variables["tools"], masked, habits)
     if not _have_words_in(variables.get("documents"), masked.text):
@@ -41,8 +47,9 @@ def check(masked: Masked, variables: dict[str, Any], habits: Habits) -> int:
 
 def _reasoning_and_answer(message: Message) -> tuple[list[str], list[str]]:
     content = message.get("content", "")
-    texts = [part["text"] for part in content] if has_parts(message) else [content]
-    reasoning = list(strings_in(message.get("reasoning_content")))
+    parts = content if has_parts(message) else [{"text": content}]
+    texts = [part["text"] for part in parts if "text" in part]
+    reasoning = list(strings_in([message.get("reasoning_content"), *(part.get("thinking") for part in parts)]))
     said = list(strings_in(message.get("refusal")))
     for text in texts:
         thought, tag, answer = text.partition("</think>")

@@ -6,8 +6,8 @@ rendered, and takes the skeleton's runs only if its text is exactly the skeleton
 
 import re
 
-from streampack.objectives.chat.messages import Message
 from streampack.objectives.chat.runs import Run
+from streampack.objectives.chat.values import Message
 
 _BLANK = re.compile("\ue000blank([0-9]+)x\ue001")
 

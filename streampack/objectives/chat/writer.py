@@ -12,10 +12,10 @@ from streampack.objectives.chat.breaks import Breaks
 from streampack.objectives.chat.habits import Habits
 from streampack.objectives.chat.layouts import Conversation
 from streampack.objectives.chat.masking import Masked, Span, mask
-from streampack.objectives.chat.messages import Message
 from streampack.objectives.chat.runs import Run
 from streampack.objectives.chat.skeleton import Skeleton, blank_messages
 from streampack.objectives.chat.template import Refused, Template
+from streampack.objectives.chat.values import Message
 from streampack.tokenize import Tokenizer
 
 TrainOn = Literal["assistant", "last", "all"]
@@ -29,7 +29,7 @@ class Writer:
 
     def __init__(self, source: str, tokenizer: Tokenizer, variables: dict[str, Any], train_on: TrainOn) -> None:
         self.template = Template(source, tokenizer, variables)
-        self._habits = Habits(self.template, tokenizer)
+        self.habits = Habits(self.template, tokenizer)
         self._train_on = train_on
         self._controls = tokenizer.controls
         self._stripping = {token: sides for token, sides in tokenizer.stripping.items() if any(sides)}
@@ -61,7 +61,7 @@ class Writer:
             return None
         contents = [message["content"] for message in messages]
         skeleton = self._skeleton(tuple(message["role"] for message in messages), learnt)
-        if skeleton is None or self._habits.has_tokens("".join(contents)):
+        if skeleton is None or self.habits.has_tokens("".join(contents)):
             return None
         return skeleton.runs_for(contents, self._rendered(messages))
 
@@ -73,12 +73,12 @@ class Writer:
             return None
 
     def _rendered(self, plain_messages: list[Message]) -> str:
-        messages = forms.preferred(plain_messages, self._habits) if self._habits.needs_parts else plain_messages
+        messages = forms.preferred(plain_messages, self.habits) if self.habits.needs_parts else plain_messages
         return self.template.render(messages, {})
 
     def _by_masking(self, messages: list[Message], variables: dict[str, Any], learnt: tuple[int, ...]) -> list[Run]:
         """Give the runs of any conversation, by finding its turns in its own rendered text."""
-        habits = self._habits
+        habits = self.habits
         messages = forms.preferred(messages, habits)  # before any break, as an escape in JSON may spell a token
         for name, value in variables.items():
             is_switch = isinstance(value, bool) or not value
@@ -105,15 +105,15 @@ class Writer:
         errors = []
         for form in forms.to_try(messages):
             try:
-                masked = mask(self.template, self._habits, form, variables, mark)
-                return masked, reach.check(masked, variables, self._habits)
+                masked = mask(self.template, self.habits, form, variables, mark)
+                return masked, reach.check(masked, variables, self.habits)
             except BadRecord as error:
                 errors.append(error)
         raise next((error for error in errors if not isinstance(error, Refused)), errors[0])
 
     def _spans_with_loss(self, masked: Masked, learnt: tuple[int, ...]) -> list[Span]:
         if self._train_on != "all":
-            return [masked.turns[number] for number in learnt]
+            return [span for number in learnt for span in masked.generated(number)]
         unlearnt = [span for number, span in masked.turns.items() if number not in learnt]
         edges = [0, *(edge for span in unlearnt for edge in span), len(masked.text)]
         return list(map(Span, edges[::2], edges[1::2], strict=True))
