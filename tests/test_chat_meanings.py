@@ -174,6 +174,7 @@ def test_a_chosen_conversation_with_another_prompt_is_refused(qwen3):
     ("template", "end"),
     [
         (LOOP + "<|open|>assistant:", "<|close|>"),
+        (LOOP.replace(":", "\n") + "<|open|>assistant\n", "<|close|>"),  # Jinja drops the last line end
         (LOOP + PROMPT.replace("prompt", "prompt and messages[-1].role == 'user'"), "<|close|>"),
         (
             "{% for m in messages %}<|open|>{% if m.role == 'user' %}<|user|>{{ m.content }}{% else %}<|bot|><|say|>"

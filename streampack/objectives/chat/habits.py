@@ -92,20 +92,21 @@ class Habits:
         except Refused as error:
             raise ConfigError(str(error)) from None
         unprompted, prompted = (self._render([question], prompts) for prompts in (False, True))
-        prompt = prompted[len(shared_start(unprompted, prompted)) :]
-        if not prompt and alone.startswith(prompted):
-            header = alone[len(prompted) :].partition(_ANSWER)[0]
-            self.header = header if header.strip() else ""
-        self.prompt = prompt + self.header
         between = alone.partition(_QUESTION)[2].partition(_ANSWER)[0]
         after_last = alone.partition(_ANSWER)[2]
         after_earlier = self._render([*answered, self._user(_NEXT)]).partition(_ANSWER)[2].partition(_NEXT)[0]
-        closing = self._closing(after_last, after_earlier)
-        # Some always end with the header of a further answer, whose first token may open every turn.
+        # Some always end with the header of a further answer.
         ending = after_last[len(shared_start(after_last, after_earlier)) :]
         is_prompting = ending.strip() and unprompted.endswith(ending)
+        prompt = prompted[len(shared_start(unprompted, prompted)) :]
+        if not prompt and alone.startswith(prompted):
+            header = alone[len(prompted) :].partition(_ANSWER)[0]
+            self.header = header if header.strip() or is_prompting else ""
+        self.prompt = prompt + self.header
+
+        closing = self._closing(after_last, after_earlier)
         if is_prompting and len(closing) > 1 and closing[-1] in self.control.findall(between)[1:]:
-            closing.pop()
+            closing.pop()  # it opens every turn, and closes none
         if closing:
             self.stops = {closing[-1]}
             return

@@ -101,12 +101,12 @@ class Chat(Causal, tag="chat", frozen=True):
                 "give the objective a `template`, in Jinja"
             )
         prompt, completion = texts
-        bos: list[Run] = [(token, None) for token in tokenizer.template.prefix]
+        bos: list[Run] = [(token, None) for token in tokenizer.frame.prefix]
         text = (prompt + completion, 0 if self.train_on == "all" else len(prompt))
         return [*bos, text, (tokenizer.roles["eos"], 0)] if prompt or completion else []
 
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
-        first_text = 0 if self._source(tokenizer) else len(tokenizer.template.prefix)
+        first_text = 0 if self._source(tokenizer) else len(tokenizer.frame.prefix)
         return to_tokens(documents, tokenizer, counts, first_text)
 
 
