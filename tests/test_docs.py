@@ -138,6 +138,7 @@ def test_the_pretraining_recipe_streams_from_a_bucket(checkout, monkeypatch):
             remote = PackedDataset.from_config("pretrain.yaml", tokenizer="bytes", split=split)
             local = PackedDataset.from_config("pretrain.yaml", tokenizer="bytes", split=split, source="data/demo")
             assert next(iter(remote))["input_ids"].equal(next(iter(local))["input_ids"])
+        S3FileSystem().rm("bucket", recursive=True)  # all of moto's servers in a process share their buckets
     finally:
         server.stop()
 

@@ -112,7 +112,8 @@ def test_a_fixed_setting_is_in_the_state_and_in_the_counts_key(tmp_path, monkeyp
     with pytest.raises(StateError, match=name.rpartition(".")[2] if "labels" in name else None):
         second.load_state_dict(first.state_dict())
     # A function or an object cannot be told to be the same, so its count is not kept at all.
-    expected = {"transform": 0, "tokenizer": 1}.get(name, 2)
+    # A row order changes no count, so both share one.
+    expected = {"transform": 0, "tokenizer": 1, "row_order": 1}.get(name, 2)
     assert len(list(tmp_path.glob("cache/streampack/counts/*"))) == expected
 
 
