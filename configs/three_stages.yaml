@@ -6,7 +6,7 @@ source:  # from `make demo`
     weight: 0.2
     # StarCoder's, Qwen's and DeepSeek's sentinels are found by themselves. SmolLM2 has none, so it lends three.
     objective: {kind: causal, fim: 0.5, fim_tokens: [<jupyter_start>, <jupyter_text>, <jupyter_code>]}
-  chats: {path: data/chat.jsonl, weight: 0, objective: chat}
+  chats: {path: data/chat.jsonl, weight: 0, objective: chat, packing: {kind: best_fit, overflow: truncate}}
 tokenizer: HuggingFaceTB/SmolLM2-135M-Instruct
 eos: <|endoftext|>
 seq_len: 256

@@ -106,7 +106,7 @@ def _possible_ends(sample: Sample, vocabulary: Vocabulary, has_turns: bool) -> t
     if edges is not None:
         lasts = ids[edges[1:] - 1]
         for control, count in zip(*np.unique_counts(lasts[np.isin(lasts, vocabulary.controls)]), strict=True):
-            if control != vocabulary.bos and 2 * count > min(len(lasts), np.count_nonzero(ids == control)):
+            if control != vocabulary.bos and 2 * count > min(len(lasts), int(np.count_nonzero(ids == control))):
                 ends.add(int(control))
     return tuple(sorted(end for end in ends if end is not None))
 

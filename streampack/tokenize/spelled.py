@@ -25,7 +25,7 @@ class KeepingControls(Tokenizer):
         self.roles, self.frame = tokenizer.roles, tokenizer.frame
         self._ids = {name.encode(): token for name, token in tokenizer.controls.items() if name}
         self.pattern = re.compile(b"(%b)" % (_longest_of(sorted(self._ids)) if self._ids else b"(?!)"))
-        self._stripping = {
+        self._stripping: dict[bytes, tuple[bool, bool]] = {
             name: sides for name, token in self._ids.items() if any(sides := tokenizer.stripping.get(token, ()))
         }
 

@@ -9,7 +9,7 @@ from streampack.objectives.chat.values import parsed
 
 _ARGUMENT_FIELDS = ("arguments", "parameters", "args", "input")
 _CALL_FIELDS = frozenset(("id", "call_id", "index", "type", "function", "name", *_ARGUMENT_FIELDS))
-_EMPTY = (None, "", {}, [])
+_EMPTY: tuple[object, ...] = (None, "", {}, [])
 
 
 def to_call(call: Any, harmless: Collection[str]) -> dict[str, Any]:
