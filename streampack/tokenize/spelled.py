@@ -26,7 +26,9 @@ class KeepingControls(Tokenizer):
         self._ids = {name.encode(): token for name, token in tokenizer.controls.items() if name}
         self.pattern = re.compile(b"(%b)" % (_longest_of(sorted(self._ids)) if self._ids else b"(?!)"))
         self._stripping: dict[bytes, tuple[bool, bool]] = {
-            name: sides for name, token in self._ids.items() if any(sides := tokenizer.stripping.get(token, ()))
+            name: sides
+            for name, token in self._ids.items()
+            if any(sides := tokenizer.stripping.get(token, (False, False)))
         }
 
     def encode(self, texts: list[bytes]) -> Tokens:
