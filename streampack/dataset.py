@@ -96,13 +96,13 @@ class PackedDataset(IterableDataset[Batch]):
 
     def __len__(self) -> int:
         """Count the batches that an iteration will give on this rank."""
-        return self._playhead.stream.schedule.num_batches()
+        return self._playhead.next_stream().schedule.num_batches()
 
     def __iter__(self) -> Iterator[Batch]:
-        """Give the batches from the loaded state on, or else from the start. Background threads read ahead."""
+        """Give the batches from a loaded state until its pass has ended, or else from the start. Threads read ahead."""
         misuse.refuse_wrong_wrappers(self, sys._getframe(1))
         if worker := get_worker_info():
-            return plain_dataloader.in_worker(self._playhead, worker.id, worker.num_workers)
+            return plain_dataloader.in_worker(self._playhead, worker.id, worker.num_workers, worker.seed)
         return self._playhead.iterate()
 
     def loader(self, num_workers: int = 0, **options: Unpack[LoaderOptions]) -> Loader:

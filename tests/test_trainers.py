@@ -107,8 +107,8 @@ def test_the_trainer_refuses_what_it_cannot_do_exactly(shards, tmp_path):
 
     with pytest.raises(ConfigError, match="accumulates 3"):
         train(accumulation=3, global_batch_size=4)
-    with pytest.raises(ConfigError, match="no phase"):
-        train(phases=[{"step": 1, "global_batch_size": 4}])
+    with pytest.raises(ConfigError, match="accumulates 4 batches, and a global batch is 1, then 2"):
+        train(accumulation=4, phases=[{"step": 1, "global_batch_size": 4}])
     with pytest.raises(StateError, match=r"streampack\.json"):
         train(str(tmp_path))
 

@@ -27,6 +27,7 @@ class Details:
     rows_given: int = 0  # how many of the delivery's rows have been given, with this batch's
     label_bytes: np.ndarray | None = None  # counted before the tokenizer was left behind
     share: np.ndarray | None = None  # the columns of the whole batch that it holds, if it was sharded
+    repeated: np.ndarray | None = None  # the targets that each row lost to `max_repeats`
 
     @property
     def own(self) -> slice:

@@ -34,6 +34,7 @@ class Counts(TypedDict):
     passed_over_documents: int  # at a change of packing, or with a buffer that cannot be read again
     passed_over_tokens: int
     dropped_reasoning: int  # earlier turns whose reasoning the chat template left out
+    repeated_tokens: int  # targets that `max_repeats` took the loss off
 
 
 class SourceStats(Counts):
@@ -60,6 +61,7 @@ class Progress:
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
+        self.num_batches = 0  # that the trainer has had
         self._delivery: Delivery | None = None
         self._num_rows = 0  # of that delivery, that the trainer has had
         self._width = 0  # of the widest batch among those rows
@@ -92,6 +94,12 @@ class Progress:
         self._num_rows = num_rows
         self._width = max(self._width, width)
         self._capacity += batch_size * width
+        self.num_batches += 1
+
+    def add_repeated(self, sources: np.ndarray, repeated: np.ndarray) -> None:
+        """Count the targets that a batch lost to `max_repeats`, from each row's source and loss."""
+        for row in np.flatnonzero(repeated).tolist():
+            self._counts[sources[row]]["repeated_tokens"] += int(repeated[row])
 
     def _add_given(self, totals: list[Counter[str]]) -> None:
         if self._delivery is None:

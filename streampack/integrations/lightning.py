@@ -110,7 +110,12 @@ class DataModule(lightning.LightningDataModule):
         run = self._current_run()
         if not self._is_once and self._follows_epochs:
             run.set_epoch(self.trainer.current_epoch)
-        return TrainingBatches(self._loader(run.dataset), run, lambda: self.trainer.global_step)
+        self._set_accumulation(run.accumulation)
+        return TrainingBatches(self._loader(run.dataset), run, lambda: self.trainer.global_step, self._set_accumulation)
+
+    def _set_accumulation(self, accumulation: int) -> None:
+        if self._current_run().has_ramp:  # otherwise it is set once, and a callback may change it
+            self.trainer.accumulate_grad_batches = accumulation
 
     def setup(self, stage: str) -> None:
         """Prepare a fit at once, since a strategy such as DeepSpeed copies the accumulation soon after this hook."""
@@ -129,9 +134,14 @@ class DataModule(lightning.LightningDataModule):
         if self._run is None:
             self._run = TrainingRun(self._datasets(naming.TRAIN), trainer.accumulate_grad_batches)
         run = self._run
+        if trainer.strategy.handles_gradient_accumulation:
+            run.refuse_ramp("this strategy fixes its accumulation at the start")
+        if not trainer.lightning_module.automatic_optimization:
+            run.refuse_ramp("Lightning accumulates nothing under manual optimization")
         is_continued = any(isinstance(callback, _Resuming) for callback in trainer.callbacks)
         if not is_continued:
             trainer.callbacks.insert(0, _Resuming())
+            trainer.callbacks.insert(0, _Logging())
             run.begin()
             self._is_once = run.is_trained_on_once(trainer.max_epochs not in _UNASKED_EPOCHS)
         if self._is_once and trainer.max_epochs != 0:
@@ -167,9 +177,9 @@ class DataModule(lightning.LightningDataModule):
         run = self._current_run()
         epoch = 0 if self._is_once else run.dataset.epoch
         batches = progress["epoch_loop.batch_progress"]
-        if len(run.dataset):
+        if run.updates.batches_left:
             epochs = dict(zip(_STAGES, (epoch + 1, epoch + 1, epoch, epoch), strict=True))
-            done = run.batches_done
+            done = run.updates.batches_done
         else:
             epochs = dict.fromkeys(_STAGES, epoch + 1)
             done = 0
@@ -201,6 +211,13 @@ class DataModule(lightning.LightningDataModule):
             strategy.model()
         self._must_isolate = False
 
+    def log_data(self) -> None:
+        """Log the data's figures if Lightning is about to write a line of its log."""
+        trainer = self.trainer
+        number, interval = trainer.fit_loop.epoch_loop._batches_that_stepped + 1, trainer.log_every_n_steps
+        if interval and number % interval == 0 and not trainer.fit_loop._should_accumulate():
+            trainer.lightning_module.log_dict(self._current_run().data_log.report(), batch_size=1)
+
     def state_dict(self) -> dict[str, Any]:
         if self._run is None and self._saved is not None:
             return self._saved
@@ -220,6 +237,14 @@ class _Resuming(lightning.Callback):
     def on_train_start(self, trainer: Any, module: Any) -> None:
         if isinstance(trainer.datamodule, DataModule):
             trainer.datamodule.follow_epochs()
+
+
+class _Logging(lightning.Callback):
+    """This callback has the DataModule log the data beside the loss."""
+
+    def on_train_batch_end(self, trainer: Any, *_: Any, **__: Any) -> None:
+        if isinstance(trainer.datamodule, DataModule):
+            trainer.datamodule.log_data()
 
 
 class _Isolating(lightning.Callback):

@@ -4,13 +4,15 @@ The dataset's position is the truth. A trainer's counters are set from it, never
 so update n sees the stream's n-th step whatever stopped or resumed the run.
 """
 
+import json
 from collections.abc import Callable, Iterator
-from math import ceil
 from typing import Any
 
 from streampack.batch import Batch
 from streampack.dataset import PackedDataset, playhead_of
 from streampack.errors import ConfigError, StateError
+from streampack.integrations.data_log import DataLog
+from streampack.integrations.updates import Updates
 from streampack.objectives.custom import Custom
 from streampack.runtime.loader import Loader
 from streampack.schedule.state import State
@@ -62,8 +64,7 @@ class TrainingRun:
         self.batch_size = topology.batch_size
         self._rows_per_batch = topology.batch_size * topology.world_size
         self._epochs = config.epochs
-        if any(phase.global_batch_size for phase in config.phases):
-            raise ConfigError("this trainer's accumulation is fixed, so no phase may change `global_batch_size`")
+        self.has_ramp = any(phase.global_batch_size for phase in config.phases)
         self.begin()
 
     def is_trained_on_once(self, asks_for_epochs: bool) -> bool:
@@ -72,23 +73,54 @@ class TrainingRun:
 
     def begin(self) -> None:
         """Start the run from where the dataset stood when the trainer got it."""
-        dataset, asked = self.dataset, self._asked_accumulation
         self.playhead.start_at(self._beginning)
-        if asked > 1 and asked % dataset.batches_per_step:
+        self._check_accumulation()
+        self._set_size(max(self._asked_accumulation, self.dataset.batches_per_step))
+        self.data_log = DataLog(self.playhead)
+
+    def _check_accumulation(self) -> None:
+        asked = self._asked_accumulation
+        if self.has_ramp:
+            sizes = [shape.global_batch_size // self._rows_per_batch for shape in self.playhead.stream.timeline.shapes]
+            is_possible = asked in sizes
+        else:
+            sizes = [self.dataset.batches_per_step]
+            is_possible = asked % sizes[0] == 0
+        if asked > 1 and not is_possible:
             raise ConfigError(
-                f"the trainer accumulates {asked} batches, and a global batch is {dataset.batches_per_step} on "
+                f"the trainer accumulates {asked} batches, and a global batch is {', then '.join(map(str, sizes))} on "
                 "each rank. Leave the trainer's accumulation out: `global_batch_size` sets it."
             )
-        self.accumulation = max(asked, dataset.batches_per_step)
+
+    def _set_size(self, num_batches: int) -> None:
+        self._size = None if self.has_ramp else num_batches  # on a ramp, each update is one step
+        self._updates = Updates(self.playhead.stream, self._size)
         self._update = None
 
+    def refuse_ramp(self, cause: str) -> None:
+        """Raise ConfigError if there is a ramp, which the trainer cannot follow because of `cause`."""
+        if self.has_ramp:
+            raise ConfigError(
+                f"a phase changes `global_batch_size`, but {cause}. Take that out of `phases`, or use a loop of your "
+                "own that accumulates `dataset.batches_per_step` batches."
+            )
+
     def load(self, saved: dict[str, Any]) -> None:
-        """Resume from what `save` returned, with as many rows in each update as before."""
+        """Resume from what `save` returned, with as many rows in each update as before, unless a phase changes that."""
         self.dataset.load_state_dict(saved["data"])
-        if saved["rows_per_update"] % self.dataset.global_batch_size:
-            raise StateError(f"this trainer must resume with its {saved['rows_per_update']} rows in each update")
-        self.accumulation = int(saved["rows_per_update"]) // self._rows_per_batch
-        self._update = None
+        rows, start = int(saved["rows_per_update"]), self.playhead.stream.start
+        if not self.has_ramp and rows % self.dataset.global_batch_size:
+            raise StateError(f"this trainer must resume with its {rows} rows in each update")
+        if self.has_ramp and rows not in (self._rows_in_last_step(start), self.dataset.global_batch_size):
+            phase = json.dumps({"step": start.step, "global_batch_size": rows})
+            raise StateError(
+                f"the checkpoint's updates had {rows} rows, from several steps, and on a ramp each update is one "
+                f"step. To keep their size until the ramp, add the phase {phase}."
+            )
+        self._set_size(rows // self._rows_per_batch)
+
+    def _rows_in_last_step(self, state: State) -> int:
+        return self.playhead.stream.timeline.shape(max(0, state.step - 1)).global_batch_size
 
     def start_update(self, num_updates: int) -> None:
         """Note the state before an update. Call this before the update's batches are drawn."""
@@ -108,8 +140,9 @@ class TrainingRun:
 
     def save(self, num_updates: int) -> dict[str, Any]:
         """Return all ranks' state after that many updates, with an update's size. Every rank must call this."""
-        data = self.playhead.gather(self._own_state(num_updates))
-        return {"data": data, "rows_per_update": self.accumulation * self._rows_per_batch}
+        state = self._own_state(num_updates)
+        rows = self._size * self._rows_per_batch if self._size else self._rows_in_last_step(state)
+        return {"data": self.playhead.gather(state), "rows_per_update": rows}
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.dataset.epoch:
@@ -117,41 +150,51 @@ class TrainingRun:
             self._update = None
 
     @property
-    def batches_done(self) -> int:
-        """This many batches of the current pass are done, counting only whole updates."""
-        schedule = self.playhead.stream.schedule
-        done = schedule.num_batches(from_beginning=True) - schedule.num_batches()
-        return done - done % self.accumulation
+    def updates(self) -> Updates:
+        """These are the updates of the current pass, as of where its iteration starts."""
+        if self._updates.stream is not self.playhead.stream:
+            self._updates = Updates(self.playhead.stream, self._size)
+        return self._updates
 
     @property
-    def batches_in_pass(self) -> int:
-        return self.batches_done + len(self.dataset)
+    def accumulation(self) -> int:
+        """The first update of the iteration has this many batches."""
+        return self.updates.accumulation(self.updates.batches_done)
 
     def updates_in(self, epoch: int) -> int:
         """Count the updates of one epoch. Epochs differ by a step or so, since their rows are packed differently."""
-        setup, start = self.playhead.setup, self.playhead.stream.start
         if epoch == self.dataset.epoch:
-            num_batches = self.batches_in_pass
-        else:
-            num_batches = Stream(setup, setup.beginning(epoch, start)).schedule.num_batches()
-        return ceil(num_batches / self.accumulation)
+            return self.updates.num_updates
+        setup = self.playhead.setup
+        return Updates(Stream(setup, setup.beginning(epoch, self.playhead.stream.start)), self._size).num_updates
 
 
 class TrainingBatches(Batches):
     """This loader's length is a whole pass, even after a load. It tells the run when each update starts."""
 
-    def __init__(self, loader: Loader, run: TrainingRun, count_updates: Callable[[], int]) -> None:
+    def __init__(
+        self,
+        loader: Loader,
+        run: TrainingRun,
+        count_updates: Callable[[], int],
+        set_accumulation: Callable[[int], None] | None = None,
+    ) -> None:
         super().__init__(loader)
         self._run = run
         self._count_updates = count_updates
+        self._set_accumulation = set_accumulation
 
     def __len__(self) -> int:
-        return self._run.batches_in_pass
+        return self._run.updates.num_batches
 
     def __iter__(self) -> Iterator[Batch]:
-        batches = iter(self._loader)
-        for number in range(len(self._loader)):
-            if number % self._run.accumulation == 0:
-                self._run.start_update(self._count_updates())
-            yield next(batches)
+        run, batches = self._run, iter(self._loader)
+        updates = run.updates
+        for number in range(updates.batches_done, updates.num_batches):
+            accumulation = updates.accumulation(number)
+            if number % accumulation == 0:
+                run.start_update(self._count_updates())
+                if self._set_accumulation:
+                    self._set_accumulation(accumulation)
+            yield run.data_log.draw(batches)
         next(batches, None)  # which stops its threads

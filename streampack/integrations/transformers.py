@@ -3,7 +3,7 @@
 import json
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from math import ceil
 from pathlib import Path
@@ -17,6 +17,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from streampack.dataset import PackedDataset, playhead_of
 from streampack.errors import ConfigError, StateError
 from streampack.integrations.run import Batches, TrainingBatches, TrainingRun, needs_isolation, require_position
+from streampack.integrations.updates import Accumulation
 from streampack.isolation.models import isolate_all
 
 log = logging.getLogger("streampack")
@@ -29,17 +30,21 @@ class Trainer(transformers.Trainer):
     """This Trainer trains on PackedDatasets, whose batch sizes take the place of those in its arguments.
 
     The model goes through `streampack.isolate` before it meets a packed batch, unless `isolate` is false.
+    Every override calls `super()`, so this class can stand before another subclass of transformers' Trainer.
     """
 
     train_dataset: Any
     _run: TrainingRun | None = None
     _sums: torch.Tensor | None = None  # of the loss and of the targets, during an evaluation
     _batches_to_evaluate = 0
+    _next_batch = 0  # of the current pass
+    _batches_uncounted = 0  # that came before the one which the stock loop takes for the first
 
     def __init__(self, *args: Any, isolate: bool = True, **options: Any) -> None:
         super().__init__(*args, **options)
         self._may_isolate = isolate
         self._must_isolate = False
+        self._data_figures: dict[str, float] = {}  # for the next line of the log
         self._ending = _StopAtTheEnd()
         self.add_callback(self._ending)
         if stock := self.pop_callback(JITCheckpointCallback):
@@ -57,7 +62,10 @@ class Trainer(transformers.Trainer):
         folder = get_last_checkpoint(arguments.output_dir) if resume_from_checkpoint is True else resume_from_checkpoint
         self._updates_done = self._resume(self._run, Path(folder)) if folder else 0
         self._set_batch_shape(self._run)
-        return super().train(resume_from_checkpoint, *args, **options)
+        try:
+            return super().train(resume_from_checkpoint, *args, **options)
+        finally:  # another trainer may get these arguments
+            arguments.gradient_accumulation_steps = int(arguments.gradient_accumulation_steps)
 
     def _resume(self, run: TrainingRun, folder: Path) -> int:
         if not (folder / STATE_NAME).exists():
@@ -67,12 +75,14 @@ class Trainer(transformers.Trainer):
 
     def _set_batch_shape(self, run: TrainingRun) -> None:
         arguments = self.args
+        if self.is_deepspeed_enabled:
+            run.refuse_ramp("DeepSpeed fixes its accumulation at the start")
         if self.is_deepspeed_enabled and arguments.gradient_accumulation_steps != run.accumulation:
             raise ConfigError(
                 "DeepSpeed has already taken its accumulation from the arguments: set "
                 f"gradient_accumulation_steps={run.accumulation} and per_device_train_batch_size={run.batch_size}"
             )
-        arguments.gradient_accumulation_steps = run.accumulation
+        arguments.gradient_accumulation_steps = int(run.accumulation)
         arguments.per_device_train_batch_size = self._train_batch_size = run.batch_size
 
     @property
@@ -85,7 +95,7 @@ class Trainer(transformers.Trainer):
         _, _, num_examples, _, rows_per_update, num_batches, _ = super().set_initial_training_values(args, dataloader)
         run = self._running
         epoch, epochs = run.dataset.epoch, args.num_train_epochs
-        updates_left = ceil(len(run.dataset) / run.accumulation)
+        updates_left = run.updates.num_left
         asks_for_epochs = epochs not in (1, _DEFAULT_EPOCHS) and args.max_steps <= 0
         if run.is_trained_on_once(asks_for_epochs):
             if asks_for_epochs:
@@ -99,11 +109,13 @@ class Trainer(transformers.Trainer):
         else:
             stop_epoch = ceil(epochs)
             lengths = [ceil(run.updates_in(own) * min(1, epochs - own)) for own in range(epoch, stop_epoch)]
-            last_update = total = self._updates_done - run.batches_done // run.accumulation + sum(lengths)
+            last_update = total = self._updates_done - run.updates.num_done + sum(lengths)
         total = args.max_steps if args.max_steps > 0 else total  # the learning rate's schedule, which may be longer
         self._ending.last_update = min(last_update, total)
         updates = max(1, run.updates_in(epoch))
-        return stop_epoch, updates, num_examples, total * rows_per_update, rows_per_update, num_batches, total
+        mean_accumulation = num_batches / updates if run.has_ramp else run.accumulation
+        num_rows = round(total * mean_accumulation) * (rows_per_update // int(run.accumulation))
+        return stop_epoch, updates, num_examples, num_rows, rows_per_update, num_batches, total
 
     def _init_training_state(self, *args: Any, **options: Any) -> tuple[int, int]:
         """Return the epoch to start in, and leave it to `_run_epoch` to say how far into it."""
@@ -116,16 +128,41 @@ class Trainer(transformers.Trainer):
             self.control.should_training_stop = True
             return
         run.set_epoch(epoch)
-        is_resumed = options["resume_from_checkpoint"] is not None and not self.args.ignore_data_skip
-        if not len(run.dataset):  # the checkpoint was saved as this pass ended
+        updates = run.updates
+        if not updates.batches_left:  # the checkpoint was saved as this pass ended
             self._load_rng_state(options["resume_from_checkpoint"])
             return
-        done = run.batches_done if is_resumed else 0
+        is_resumed = options["resume_from_checkpoint"] is not None and not self.args.ignore_data_skip
+        done = updates.batches_done if is_resumed else 0
+        self._next_batch, self._batches_uncounted = updates.batches_done, updates.batches_done - done
+        self.args.gradient_accumulation_steps = size = int(run.accumulation)
         options["steps_trained_in_current_epoch"] = done
-        options["steps_in_epoch"] = done + len(run.dataset)
-        options["num_update_steps_per_epoch"] = ceil(options["steps_in_epoch"] / run.accumulation)
+        options["steps_in_epoch"] = done + updates.batches_left
+        options["num_update_steps_per_epoch"] = done // size + updates.num_left
         self._isolate_model()
         super()._run_epoch(epoch=epoch, **options)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        """Draw the batches of one update. On a ramp, set the accumulation to their number first."""
+        run = self._run
+        if run and run.has_ramp:
+            size = run.updates.accumulation(self._next_batch)
+            num_batches = int(size) - self._next_batch % size
+            first_batch = self._next_batch - self._batches_uncounted
+            self.args.gradient_accumulation_steps = Accumulation(num_batches, first_batch, run.updates)
+            self._next_batch += num_batches
+        return super().get_batch_samples(epoch_iterator, num_batches, device)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **options: Any) -> None:
+        """Gather the data's figures when the loss is gathered, since one rank may call `log` alone."""
+        if self.control.should_log and self.state.global_step > self._globalstep_last_logged:
+            self._data_figures = self._running.data_log.report()
+        super()._maybe_log_save_evaluate(*args, **options)
+
+    def log(self, logs: dict[str, float], *args: Any, **options: Any) -> None:
+        logs.update(self._data_figures)
+        self._data_figures = {}
+        super().log(logs, *args, **options)
 
     def _isolate_model(self) -> None:
         """Isolate the model just before its first batch, since only then is it sharded and on its device."""

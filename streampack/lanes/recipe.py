@@ -19,7 +19,7 @@ from streampack.packing.whole import WholeDocuments
 from streampack.tokenize import Tokenizer, load_tokenizer
 from streampack.tokenize.spelled import keeping_controls, without_spelled_frames
 
-_BATCH_OPTIONS = ("isolate", "shift", "flatten", "loss_on_special", "token_type_ids", "ignore_index")
+_BATCH_OPTIONS = ("isolate", "shift", "flatten", "loss_on_special", "token_type_ids", "ignore_index", "max_repeats")
 
 
 def tokenizer_of(config: Config) -> Tokenizer:

@@ -138,6 +138,10 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         """Give each batch's arrays. A batch is built when it is needed, along with the others of its run."""
         raise NotImplementedError
 
+    def drop_repeats(self, batch: Arrays, rows: np.ndarray) -> np.ndarray | None:
+        """Take the loss off a batch's repeated stretches, if asked to, and count the targets that each row loses."""
+        return None
+
 
 def inputs_and_labels(batch: Arrays) -> tuple[Any, Any]:
     return (batch["inputs"], batch["targets"]) if "inputs" in batch else (batch["input_ids"], batch["labels"])

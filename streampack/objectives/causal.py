@@ -12,7 +12,7 @@ from streampack.core import fingerprints, keyed
 from streampack.core.rows import Flagged, FlaggedRows
 from streampack.core.tokens import CONTEXT, DOCUMENT, PADDING, SEGMENT, SPECIAL, Tokens, distinct
 from streampack.errors import ConfigError
-from streampack.objectives import base, boundaries, fim
+from streampack.objectives import base, boundaries, fim, repeats
 from streampack.objectives.base import Arrays, Objective
 from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
@@ -30,6 +30,7 @@ class Causal(Objective, tag="causal", frozen=True):
     flatten: bool = False
     loss_on_special: bool = True
     token_type_ids: bool = False
+    max_repeats: Annotated[int, msgspec.Meta(ge=2)] | None = None
     fim: Share = 0
     fim_suffix_first: Share = 0.5
     fim_tokens: tuple[str | int, str | int, str | int] | None = None
@@ -143,6 +144,9 @@ class Causal(Objective, tag="causal", frozen=True):
                 if may_be_empty and all((row == self.ignore_index).all() for row in batch["labels"]):
                     batch["num_items_in_batch"] = 1  # transformers then divides by this, not by zero
                 yield batch
+
+    def drop_repeats(self, batch: Arrays, rows: np.ndarray) -> np.ndarray | None:
+        return repeats.drop_repeats(batch, rows, self.max_repeats, self.ignore_index) if self.max_repeats else None
 
     def _labels(self, tokens: np.ndarray, ids: np.ndarray) -> np.ndarray:
         unscored = PADDING | CONTEXT

@@ -40,6 +40,7 @@ def build_batches(
         width = ids.size // size if objective.flattens else ids.shape[1]
         own_rows = rows[first:stop, :width]
         details = Details(step, own_rows, labels, sources[first:stop], objective, names, tokenizer, delivery, stop)
+        details.repeated = objective.drop_repeats(arrays, rows[first:stop])
         batch = with_details(arrays, details)
         for key, value in arrays.items():
             if type(value) is np.ndarray:

@@ -65,7 +65,7 @@ class Loader:
         raise StateError("a newer iteration of this loader has begun; use one iterator at a time")
 
     def __len__(self) -> int:
-        return self._playhead.stream.schedule.num_batches()
+        return self._playhead.next_stream().schedule.num_batches()
 
     def set_epoch(self, epoch: int) -> None:
         self._playhead.set_epoch(epoch)

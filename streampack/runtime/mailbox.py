@@ -8,14 +8,15 @@ from streampack.errors import StateError
 from streampack.runtime.shared_memory import lack_of_shared_memory, try_to_share
 from streampack.schedule.state import State
 
-_HEADER_BYTES = 32
+_NUMBER, _SIZE, _WORKERS_RAN, _OWN_CODE, _NUM_READERS, _FIRST_END = range(6)
+_MOST_READERS = 1024
+_HEADER_BYTES = 8 * (_FIRST_END + _MOST_READERS)
 _CURSOR_BYTES = 128
 _SPARE_BYTES = 1 << 20  # for a state that has more lanes than the dataset began with
-_NUMBER, _SIZE, _WORKERS_RAN, _OWN_CODE = range(4)
 
 
 class Mailbox:
-    """A mailbox holds the state at which the next iteration starts."""
+    """A mailbox holds the state at which the next iteration starts, and knows if one has run from there to the end."""
 
     def __init__(self, num_lanes: int) -> None:
         num_bytes = _SPARE_BYTES + _CURSOR_BYTES * num_lanes
@@ -56,6 +57,18 @@ class Mailbox:
     def own_code_results(self, value: int) -> None:
         self._header[_OWN_CODE] = value
 
+    @property
+    def has_ended(self) -> bool:
+        """This is true once all the readers of one iteration have run from the posted state to the end."""
+        iterations = set(self._header[_FIRST_END : _FIRST_END + self._header[_NUM_READERS]])
+        return len(iterations) == 1 and 0 not in iterations
+
+    def note_end(self, reader: int = 0, num_readers: int = 1, iteration: int = 0) -> None:
+        """Note that one reader has reached the end. One that ends early must not turn back those yet to start."""
+        if not self.has_ended:
+            self._header[_NUM_READERS] = num_readers
+            self._header[_FIRST_END + reader] = iteration + 1
+
     def post(self, state: State) -> None:
         data = np.frombuffer(msgspec.msgpack.encode(state), np.uint8)
         if _HEADER_BYTES + len(data) > len(self._memory):
@@ -63,6 +76,7 @@ class Mailbox:
         self._memory.numpy()[_HEADER_BYTES : _HEADER_BYTES + len(data)] = data
         self._header[_SIZE] = len(data)
         self._header[_WORKERS_RAN] = False
+        self._memory.numpy()[_NUM_READERS * self._header.itemsize : _HEADER_BYTES] = 0
         self._header[_NUMBER] += 1
 
     def read(self) -> State:

@@ -4,7 +4,7 @@ Such a loader takes a whole batch from each worker in turn. So each worker plans
 stream and builds only its turn's batches, and workers that would repeat another's lanes stay idle.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
 
@@ -19,31 +19,35 @@ from streampack.schedule.steps import Turn
 from streampack.schedule.stream import Stream
 
 
-def in_worker(playhead: Playhead, worker: int, num_workers: int) -> Iterator[Batch]:
+def in_worker(playhead: Playhead, worker: int, num_workers: int, seed: int) -> Iterator[Batch]:
     playhead.confirm_position()
     playhead.mailbox.require_shared()
     if playhead.held:
         raise ConfigError("batches that are held on a device need no DataLoader workers: set num_workers=0")
-    stream = playhead.catch_up()
+    playhead.catch_up()
+    stream = playhead.next_stream()
     playhead.mailbox.have_workers_run = True
     turn = stream.start.turn or Turn(worker, _useful_workers(stream, num_workers))
     playhead.progress = Progress(stream)
     playhead.turn = turn
     if stream.start.turn:  # a state that StatefulDataLoader gave this worker serves one iteration
         playhead.forget()
-    if turn.place >= turn.period:
-        return iter(())
-    return _own_batches(playhead, turn, playhead.mailbox.number)
+    # The workers of one iteration have consecutive seeds, which tells them from those of an earlier one.
+    note_end = partial(playhead.mailbox.note_end, worker, num_workers, seed - worker)
+    return _own_batches(playhead, turn, playhead.mailbox.number, note_end)
 
 
-def _own_batches(playhead: Playhead, turn: Turn, mailbox_number: int) -> Iterator[Batch]:
-    producing = partial(threads.running, num_threads=min(1, playhead.setup.topology.threads), turn=turn)
-    with closing(playhead.batches(producing, turn)) as batches:
-        for batch in batches:
-            if playhead.mailbox.number != mailbox_number:
-                raise StateError("the position changed while a DataLoader's workers ran: call iter() again")
-            playhead.turn = Turn(turn.period - 1, turn.period)  # every other worker comes before its next
-            yield batch
+def _own_batches(playhead: Playhead, turn: Turn, mailbox_number: int, note_end: Callable[[], None]) -> Iterator[Batch]:
+    if turn.place < turn.period:
+        producing = partial(threads.running, num_threads=min(1, playhead.setup.topology.threads), turn=turn)
+        with closing(playhead.batches(producing, turn)) as batches:
+            for batch in batches:
+                if playhead.mailbox.number != mailbox_number:
+                    raise StateError("the position changed while a DataLoader's workers ran: call iter() again")
+                playhead.turn = Turn(turn.period - 1, turn.period)  # every other worker comes before its next
+                yield batch
+    if playhead.mailbox.number == mailbox_number:
+        note_end()
 
 
 def _useful_workers(stream: Stream, num_workers: int) -> int:

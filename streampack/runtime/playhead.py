@@ -75,8 +75,15 @@ class Playhead:
 
     @property
     def stream(self) -> Stream:
-        """The next iteration runs this stream."""
+        """The latest iteration ran this stream, or a load, a seek or a new epoch has set it since."""
         return self.progress.stream
+
+    def next_stream(self) -> Stream:
+        """Return the stream of the next iteration. Once a resumed pass has ended, that is the whole pass."""
+        start = self.stream.start
+        if start.steps_begun and not start.turn and self.mailbox.has_ended:
+            return Stream(self.setup, self.setup.beginning(start.epoch, start))
+        return self.stream
 
     def try_own_code(self) -> None:
         """In the parent, note what the user's own code gives now, for workers to compare theirs with."""
@@ -121,9 +128,12 @@ class Playhead:
 
     def gather(self, own: State) -> StateDict:
         """Merge this rank's state with those of all other ranks."""
+        return state.encode(state.decode(self.exchange(state.encode(own))))
+
+    def exchange(self, value: Any) -> list[Any]:
+        """Give this rank's JSON value to all ranks, and return those of all."""
         self.confirm_position()
-        states = ranks.gather(state.encode(own), self._process_group, self.setup.topology.world_size)
-        return state.encode(state.decode(states))
+        return ranks.gather(value, self._process_group, self.setup.topology.world_size)
 
     def confirm_position(self) -> None:
         if self._is_inferred:
@@ -133,6 +143,9 @@ class Playhead:
         """Start an iteration, whose rows come from the given producers, or else from this process's threads."""
         self.confirm_position()
         self._warn_if_repeated()
+        self._note_if_all_given()
+        if (stream := self.next_stream()) is not self.stream:
+            self.start_at(stream)
         self.mailbox.have_workers_run = False
         self.progress = Progress(self.stream)
         return self._following(producing or partial(threads.running, num_threads=self.setup.topology.threads))
@@ -143,13 +156,20 @@ class Playhead:
         while stream is not self.stream:
             stream = self.stream
             self.progress = Progress(stream)
-            with closing(self.batches(producing)) as batches:
+            with closing(self.batches(producing)) as batches, ExitStack() as leaving:
+                leaving.callback(self._note_if_all_given)
                 for batch in batches:
                     yield batch
                     if stream is not self.stream:
                         break
                 else:
                     self._has_finished = True
+                    self.mailbox.note_end()
+
+    def _note_if_all_given(self) -> None:
+        """End the pass for a loop that took its last batch and never asked for another."""
+        if 0 < self.progress.num_batches == self.stream.schedule.num_batches():
+            self.mailbox.note_end()
 
     def batches(self, producing: Producing, turn: Turn | None = None) -> Generator[Batch]:
         batches = self._batches(self.progress, producing, turn)
@@ -168,6 +188,8 @@ class Playhead:
             for batch in batches:
                 details = details_of(batch)
                 progress.give(delivery_of(batch), details.rows_given, details.rows.shape)
+                if details.repeated is not None:
+                    progress.add_repeated(details.sources, details.repeated)
                 yield batch
 
     def _warn_if_repeated(self) -> None:
