@@ -121,6 +121,7 @@ def test_a_fixed_setting_is_in_the_state_and_in_the_counts_key(tmp_path, monkeyp
     [
         {"on_error": "skip", "shuffle_mb": 1, "drop_last": True, "pad": 0, "threads": 1, "cache_gb": 1},
         {"objective": {"kind": "causal", "isolate": False, "loss_on_special": False, "ignore_index": -1}},
+        {"objective": {"kind": "causal", "max_repeats": 2}},
         {"packing": {"kind": "none", "pad_to": 16}},
     ],
     ids=str,

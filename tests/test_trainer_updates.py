@@ -178,9 +178,9 @@ class LikeDeepSpeed(SingleDeviceStrategy):
 
 
 def fit(data, checkpoint=None, module=None, **options):
-    options = {"enable_checkpointing": "callbacks" in options, "num_sanity_val_steps": 0, **options}
+    options = {"enable_checkpointing": "callbacks" in options, "num_sanity_val_steps": 0, "logger": False, **options}
     trainer = lightning.Trainer(
-        accelerator="cpu", devices=1, logger=False, enable_progress_bar=False, enable_model_summary=False, **options
+        accelerator="cpu", devices=1, enable_progress_bar=False, enable_model_summary=False, **options
     )
     source = data if isinstance(data, os.PathLike) or callable(data) else {"train": data}.get
     trainer.fit(module or Module(), datamodule=DataModule(source), ckpt_path=checkpoint)

@@ -75,6 +75,13 @@ def test_the_ranks_together_see_the_plain_stream_however_it_is_resumed(runs, tra
 
 
 @pytest.mark.xdist_group("trainers")
+@pytest.mark.parametrize("trainer", TRAINERS[:2])
+def test_all_ranks_log_the_same_figures(runs, trainer):
+    first, second = (rank["logged"] for rank in runs[1][trainer])
+    assert first == second and first[0] > 0
+
+
+@pytest.mark.xdist_group("trainers")
 def test_evaluation_weighs_every_target_once(runs):
     config, first, on_two, _, last = runs
     model, batches = tiny_model("llama"), list(PackedDataset.from_config(config, split="validation"))

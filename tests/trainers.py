@@ -44,12 +44,14 @@ def with_transformers(model, folder, report):
         report_to=[],
         disable_tqdm=True,
         learning_rate=1e-3,
+        logging_steps=3,
     )
     training, validation = (PackedDataset.from_config(config, split=split) for split in ("train", "validation"))
     trainer = Trainer(model, arguments, train_dataset=training, eval_dataset=validation, callbacks=[Stop()])
     # On a model of its own: accelerate never wraps one in DDP that it first met in evaluation.
     report["first_loss"] = Trainer(tiny_model("llama"), arguments).evaluate(validation)["eval_loss"]
     trainer.train(resume_from_checkpoint=resume)
+    report["logged"] = [line["data/wait_seconds"] for line in trainer.state.log_history if "loss" in line]
     report.update(steps=trainer.state.global_step, last_loss=trainer.evaluate()["eval_loss"])
 
 
@@ -62,6 +64,9 @@ def with_lightning(model, folder, report):
         def training_step(self, batch):
             return self.model(**batch).loss
 
+        def on_train_batch_end(self, *_):
+            report["logged"] = [float(self.trainer.callback_metrics.get("data/wait_seconds", 0))]
+
         def validation_step(self, batch):
             report["validated"] = report.get("validated", 0) + batch.num_targets
 
@@ -73,6 +78,7 @@ def with_lightning(model, folder, report):
         "accelerator": "cpu",
         "strategy": "ddp",
         "logger": False,
+        "log_every_n_steps": 3,
         "enable_progress_bar": False,
         "num_sanity_val_steps": 0,
     }

@@ -63,6 +63,7 @@ def _rows(delivery: Delivery) -> Iterator[Row]:
     for flagged, slot, source, arrays in zip(
         delivery.rows.tokens, delivery.slots, delivery.sources, built, strict=True
     ):
+        recipe.objective.drop_repeats(arrays, flagged[None])
         (ids,), (labels,) = base.inputs_and_labels(arrays)
         heading = f"slot {slot}, {'empty' if source == EMPTY else setup.sources[source].name}"
         if labels.ndim == 0:
