@@ -80,8 +80,10 @@ class PackedDataset(IterableDataset[Batch]):
     @property
     def global_batch_size(self) -> int:
         """The next step has this many rows, over all ranks."""
-        playhead = self._playhead
-        return playhead.stream.timeline.shape(playhead.progress.state().step).global_batch_size
+        stream, step = self._playhead.stream, self._playhead.progress.state().step
+        while step < stream.schedule.end_step and stream.timeline.is_skipped(step):
+            step = stream.timeline.next_change(step, stream.schedule.end_step)
+        return stream.timeline.shape(step).global_batch_size
 
     @property
     def batches_per_step(self) -> int:

@@ -2,7 +2,7 @@
 
 import time
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 
 import pytest
 import torch
@@ -57,6 +57,13 @@ def test_trainer_gives_the_weights_of_a_plain_loop_through_a_resume(tmp_path):
         assert trainer.updates == from_update(update, rows_of(steps)) and trainer.state.epoch == 1
         for ours, theirs in zip(trainer.model.parameters(), model.parameters(), strict=True):
             assert torch.allclose(ours, theirs, atol=1e-6)
+
+
+def test_a_loop_of_ones_own_follows_a_ramp_past_skipped_steps():
+    data = ramp(skip_steps=[[2, 3]])
+    batches = iter(data)
+    steps = iter(lambda: [batch.step for batch in islice(batches, data.batches_per_step)], [])
+    assert list(steps) == [[0], [1] * 3, [4] * 4, [5] * 4, [6] * 2, [7] * 2]
 
 
 def test_each_pass_has_the_ramp(tmp_path):
