@@ -80,8 +80,10 @@ class PackedDataset(IterableDataset[Batch]):
     @property
     def global_batch_size(self) -> int:
         """The next step has this many rows, over all ranks."""
-        playhead = self._playhead
-        return playhead.stream.timeline.shape(playhead.progress.state().step).global_batch_size
+        stream, step = self._playhead.stream, self._playhead.progress.state().step
+        while step < stream.schedule.end_step and stream.timeline.is_skipped(step):
+            step = stream.timeline.next_change(step, stream.schedule.end_step)
+        return stream.timeline.shape(step).global_batch_size
 
     @property
     def batches_per_step(self) -> int:
@@ -96,13 +98,13 @@ class PackedDataset(IterableDataset[Batch]):
 
     def __len__(self) -> int:
         """Count the batches that an iteration will give on this rank."""
-        return self._playhead.stream.schedule.num_batches()
+        return self._playhead.next_stream().schedule.num_batches()
 
     def __iter__(self) -> Iterator[Batch]:
-        """Give the batches from the loaded state on, or else from the start. Background threads read ahead."""
+        """Give the batches from a loaded state until its pass has ended, or else from the start. Threads read ahead."""
         misuse.refuse_wrong_wrappers(self, sys._getframe(1))
         if worker := get_worker_info():
-            return plain_dataloader.in_worker(self._playhead, worker.id, worker.num_workers)
+            return plain_dataloader.in_worker(self._playhead, worker.id, worker.num_workers, worker.seed)
         return self._playhead.iterate()
 
     def loader(self, num_workers: int = 0, **options: Unpack[LoaderOptions]) -> Loader:

@@ -75,6 +75,13 @@ def test_the_ranks_together_see_the_plain_stream_however_it_is_resumed(runs, tra
 
 
 @pytest.mark.xdist_group("trainers")
+@pytest.mark.parametrize("trainer", TRAINERS[:2])
+def test_all_ranks_log_the_same_figures(runs, trainer):
+    first, second = (rank["logged"] for rank in runs[1][trainer])
+    assert first == second and first[0] > 0
+
+
+@pytest.mark.xdist_group("trainers")
 def test_evaluation_weighs_every_target_once(runs):
     config, first, on_two, _, last = runs
     model, batches = tiny_model("llama"), list(PackedDataset.from_config(config, split="validation"))
@@ -107,8 +114,8 @@ def test_the_trainer_refuses_what_it_cannot_do_exactly(shards, tmp_path):
 
     with pytest.raises(ConfigError, match="accumulates 3"):
         train(accumulation=3, global_batch_size=4)
-    with pytest.raises(ConfigError, match="no phase"):
-        train(phases=[{"step": 1, "global_batch_size": 4}])
+    with pytest.raises(ConfigError, match="accumulates 4 batches, and a global batch is 1, then 2"):
+        train(accumulation=4, phases=[{"step": 1, "global_batch_size": 4}])
     with pytest.raises(StateError, match=r"streampack\.json"):
         train(str(tmp_path))
 
