@@ -13,8 +13,8 @@ from streampack.config import keywords, make_config
 from streampack.config.file import ConfigFile
 from streampack.config.keywords import Settings, Source
 from streampack.config.plain import given, plain
-from streampack.config.schema import sources_of
-from streampack.corpus.overlap import refuse_overlap
+from streampack.corpus.filters import Patterns
+from streampack.corpus.overlap import split_settings
 from streampack.delivery.progress import Stats
 from streampack.delivery.seek import first_step, sought
 from streampack.errors import ConfigError
@@ -59,12 +59,9 @@ class PackedDataset(IterableDataset[Batch]):
     ) -> Self:
         """Make a dataset from a YAML file or a mapping, which the keywords override. `split` picks from `splits`."""
         file = ConfigFile(path)
-        changes = given(plain({**overrides, "source": source}))
-        settings = file.settings(changes)
+        settings = split_settings(file, given(plain({**overrides, "source": source})))
         if "source" not in settings:
             raise ConfigError(f"{file.name} names no `source`")
-        if training := file.training_settings(changes):
-            refuse_overlap(sources_of(training), sources_of(settings))
         return cls(**settings)
 
     @classmethod
@@ -152,9 +149,17 @@ class PackedDataset(IterableDataset[Batch]):
         if not config.epochs:
             raise ConfigError("`by_source` is for a pass, such as a mix's validation split")
         settings: Any = {name: getattr(config, name) for name in Settings.__annotations__}
-        settings.update(tokenizer=setup.tokenizer, rank=topology.rank, world_size=topology.world_size, phases=[])
+        settings.update(tokenizer=setup.tokenizer, rank=topology.rank, world_size=topology.world_size)
         entries = {str(name): {**entry, "weight": 1, "epochs": None} for name, entry in config.source.items()}
-        return {name: type(self)({name: entry}, **settings) for name, entry in entries.items()}
+        timeline, found = self._playhead.stream.timeline, {}
+        for source in setup.sources:
+            filters = timeline.filters(0, source.name)
+            exclude = sorted(Patterns(filters.exclude).files(one.name for one in source.units.inputs))
+            settings["phases"] = (
+                [{"step": 0, "exclude": exclude, "where": filters.where}] if exclude or filters.where else []
+            )
+            found[source.name] = type(self)({source.name: entries[source.name]}, **settings)
+        return {name: found[name] for name in entries}
 
     def stats(self) -> Stats:
         """Return this rank's counts since the iteration began, in all and for each source."""

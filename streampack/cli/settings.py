@@ -9,6 +9,7 @@ from streampack.cli.arguments import given_settings
 from streampack.config import Config, make_config
 from streampack.config.file import ConfigFile
 from streampack.core import cores
+from streampack.corpus.overlap import split_settings
 from streampack.delivery.seek import sought
 from streampack.errors import StateError
 from streampack.schedule import state
@@ -23,7 +24,7 @@ _FOR_A_SOURCE = {"tokenizer": "bytes", "seq_len": 2048, "batch_size": 8}
 def read_settings(arguments: Namespace) -> dict[str, Any]:
     flags = {**given_settings(arguments, Config.__struct_fields__), **dict(arguments.set)}
     if arguments.config.lower().endswith((".yaml", ".yml")):
-        return ConfigFile(arguments.config).settings(flags)
+        return split_settings(ConfigFile(arguments.config), flags)
     return {"source": arguments.config, **_FOR_A_SOURCE, **flags}
 
 

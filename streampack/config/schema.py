@@ -111,13 +111,13 @@ class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     seq_len: Annotated[int, msgspec.Meta(ge=1, le=MAX_SEQ_LEN)] | None = None
     packing: Any = None
     row_order: RowOrder | None = None
-    exclude: list[str] | str | None = None
-    where: Conditions | dict[str, Conditions] | None = None  # for all sources, or by their names
+    # Both are for all sources, or by their names.
+    exclude: list[str] | str | dict[str, list[str] | str | None] | None = None
+    where: Conditions | dict[str, Conditions] | None = None
 
-    @property
-    def excluded(self) -> list[str]:
-        patterns = [self.exclude] if isinstance(self.exclude, str) else self.exclude or []
-        return list(map(os.path.expanduser, patterns))
+    def excluded(self, source: str) -> list[str]:
+        own = self.exclude.get(source) if isinstance(self.exclude, dict) else self.exclude
+        return list(map(os.path.expanduser, [own] if isinstance(own, str) else own or []))
 
     @property
     def only_filters(self) -> bool:
@@ -284,9 +284,14 @@ def make_config(settings: Mapping[str, Any]) -> Config:
     chosen = given(settings)
     objective = settings["objective"] = _objective(chosen.get("objective", "causal"))
     settings["packing"] = convert_mode("packing", chosen.get("packing", objective.default_packing), AnyPacking)
-    if isinstance(phases := chosen.get("phases"), list | tuple):
-        settings["phases"] = [convert(one, Phase, "phases: ") if isinstance(one, dict) else one for one in phases]
+    if isinstance(chosen.get("phases"), list | tuple):
+        settings["phases"] = phases_of(chosen)
     return convert(settings, Config)
+
+
+def phases_of(settings: Mapping[str, Any]) -> list[Phase]:
+    phases = settings.get("phases") or []
+    return [convert(one, Phase, "phases: ") if isinstance(one, dict) else one for one in phases]
 
 
 def sources_of(settings: Mapping[str, Any]) -> dict[str, SourceConfig]:

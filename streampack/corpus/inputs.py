@@ -53,7 +53,7 @@ def search_for(source: Any, reading: Reading, quietly: bool = False) -> Found:
             "`configs`, nor an index of that subset. Give the data set's own folder, or leave `subset` out."
         )
     inputs = _each_once([item for one in found for item in one.inputs], search.passed_over)
-    files = [item.file for item in inputs if isinstance(item, FileFormat) and not item.is_indexed]
+    files = [item.file for item in inputs if isinstance(item, FileFormat) and not item.pin]
     _refuse_compressed_copies(files)
     unreadable.refuse_pointers(files)
     stored = [item.file for item in inputs if item.file]

@@ -1,9 +1,14 @@
-"""Make sure that nothing is both trained on and held out."""
+"""Compare a held-out split with training: nothing is in both, and a file that training excludes is in neither."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
-from streampack.config import SourceConfig
+from streampack.config import Phase, SourceConfig
+from streampack.config.file import ConfigFile
+from streampack.config.schema import phases_of, sources_of
+from streampack.corpus.filters import Patterns
 from streampack.corpus.fingerprint import parsing
 from streampack.corpus.inputs import find_inputs
 from streampack.corpus.splits import Interval, split_interval
@@ -38,6 +43,20 @@ class _Share:
         return list(self.files), self.formats, parsing(self.config)
 
 
+def split_settings(file: ConfigFile, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Give the settings of the split that is chosen from a config. One that is held out is fitted to training's."""
+    settings = file.settings(overrides)
+    training = file.training_settings(overrides)
+    if not training or "source" not in settings:
+        return settings
+    trained, held_out = sources_of(training), sources_of(settings)
+    refuse_overlap(trained, held_out)
+    phases = [phase for phase in phases_of(training) if isinstance(phase, Phase)]  # training refuses any other
+    if exclude := _shared_exclusions(trained, phases, held_out):
+        settings["phases"] = [*(settings.get("phases") or []), {"step": 0, "exclude": exclude}]
+    return settings
+
+
 def refuse_overlap(training: dict[str, SourceConfig], held_out: dict[str, SourceConfig]) -> None:
     for trained, held in product(_shares(training), _shares(held_out)):
         shared = [name for identity, name in held.files.items() if identity in trained.files]
@@ -49,6 +68,22 @@ def refuse_overlap(training: dict[str, SourceConfig], held_out: dict[str, Source
                 f"trains on, in {shared[:3]}. Give it files of its own; or give both the same files, `holdout`, "
                 "`format` and `document`."
             )
+
+
+def _shared_exclusions(
+    training: dict[str, SourceConfig], phases: list[Phase], held_out: dict[str, SourceConfig]
+) -> dict[str, list[str]]:
+    """List, for each held-out source, the patterns by which training's phases exclude any of its files."""
+    if not any(phase.exclude for phase in phases):
+        return {}
+    found: dict[str, list[str]] = {}
+    for trained, held in product(_shares(training), _shares(held_out)):
+        if held.name in training and held.name != trained.name:  # two sources may divide one file between them
+            continue
+        patterns = Patterns(pattern for phase in phases for pattern in phase.excluded(trained.name))
+        if matching := patterns.files(name for identity, name in held.files.items() if identity in trained.files):
+            found.setdefault(held.name, []).extend(sorted(matching))
+    return found
 
 
 def _shares(sources: dict[str, SourceConfig]) -> list[_Share]:

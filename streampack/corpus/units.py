@@ -12,11 +12,12 @@ import numpy as np
 
 from streampack.core import keyed
 from streampack.core.tokens import offsets_of
+from streampack.errors import DataError, Missing
 from streampack.formats import Format
 from streampack.formats.base import CHUNK_BYTES
 from streampack.storage import Reader
 
-_FEW_FILES = 256  # to look into each at the start
+FEW_FILES = 256  # to look into each at the start
 _SAMPLED_FILES = 16
 _MOST_UNEVEN_UNITS = 1 << 16
 _SMALL_BYTES = 32 << 20  # up to this, a split takes its share of every unit
@@ -105,8 +106,8 @@ class Units:
 
     @cached_property
     def version(self) -> str | None:
-        """The corpus's version changes whenever any of its files does. It is None if that cannot be told."""
-        versions = [input_.version for input_ in self.inputs]
+        """The corpus's version changes whenever a file that is read does. It is None if that cannot be told."""
+        versions = [input_.version for input_ in self.inputs if not input_.is_excluded]
         return None if None in versions else keyed.digest(versions)
 
 
@@ -114,8 +115,8 @@ def _divide(inputs: list[Format], reader: Reader) -> bool:
     """Have each input choose its units, and tell whether those are of even size."""
 
     def divide_all(unit_bytes: int) -> None:
-        if len(inputs) <= _FEW_FILES:
-            reader.map(lambda input_: input_.divide(unit_bytes, reader), inputs, _SAMPLED_FILES)
+        if len(inputs) <= FEW_FILES:
+            reader.map(lambda input_: _divide_one(input_, unit_bytes, reader), inputs, _SAMPLED_FILES)
             return
         for input_ in inputs:
             input_.divide(unit_bytes, None)
@@ -132,12 +133,30 @@ def _divide(inputs: list[Format], reader: Reader) -> bool:
     return False
 
 
+def _divide_one(input_: Format, unit_bytes: int, reader: Reader) -> None:
+    """Divide an input by looking into it. An excluded file that is gone keeps the units that its index tells."""
+    try:
+        input_.divide(unit_bytes, reader)
+    except (DataError, Missing) as error:
+        if not (input_.is_excluded and input_.pin):
+            raise
+        if not input_.divide_unread(unit_bytes, input_.pin.outline):
+            raise DataError(
+                f"{error} Its index does not say how it was divided, which fixes the order of the other files. "
+                "Restore it and write the index again; then it may go."
+            ) from None
+
+
 def sampled(inputs: list[Format]) -> list[Format]:
     """Choose the inputs whose content is part of the fingerprint."""
     numbers = set(np.linspace(0, len(inputs) - 1, _SAMPLED_FILES).astype(int).tolist())
     return [inputs[number] for number in sorted(numbers)]
 
 
+def _sample_digest(input_: Format, reader: Reader) -> object:
+    return (input_.pin and input_.pin.fingerprint) or input_.fingerprint(reader)
+
+
 def _fingerprint(inputs: list[Format], reader: Reader) -> str:
-    samples = reader.map(lambda one: one.known_fingerprint or one.fingerprint(reader), sampled(inputs), _SAMPLED_FILES)
+    samples = reader.map(lambda one: _sample_digest(one, reader), sampled(inputs), _SAMPLED_FILES)
     return keyed.digest([input_.fingerprint(None) for input_ in inputs], samples)

@@ -107,15 +107,22 @@ class Parquet(_Columnar):
         import_extra("pyarrow.parquet", "parquet")
         import_extra("pyarrow", "parquet").array([])  # its first array imports pandas: not in the first batch
         self.text_bytes = 2 * self.file.size
-        if not reader:
-            return
+        if reader:
+            self.divide_unread(unit_bytes, self.outline(reader))
+
+    def outline(self, reader: Reader) -> list[int]:
         metadata = self._metadata(reader)
-        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-        offsets = offsets_of(np.array([group.total_byte_size for group in groups], np.int64))
+        return [metadata.row_group(number).total_byte_size for number in range(metadata.num_row_groups)]
+
+    def divide_unread(self, unit_bytes: int, outline: list[int] | None) -> bool:
+        if outline is None:
+            return False
+        offsets = offsets_of(np.array(outline, np.int64))
         _, firsts = np.unique(offsets[:-1] // unit_bytes, return_index=True)
-        self._first_groups = [*(firsts.tolist() or [0]), len(groups)]
+        self._first_groups = [*(firsts.tolist() or [0]), len(outline)]
         self._unit_bytes = np.diff(offsets[self._first_groups]).tolist()
         self.num_units, self.text_bytes = len(self._unit_bytes), int(offsets[-1])
+        return True
 
     def unit_bytes(self) -> list[float]:
         return self._unit_bytes if self._first_groups else super().unit_bytes()

@@ -65,6 +65,14 @@ class Wanted(NamedTuple):
     bounds_chunks: bool = True  # whether Parquet's chunks are cut by their text, and not only by their rows
 
 
+class Pin(NamedTuple):
+    """An index says this of a file, so that the file's place in the stream is known without reading it."""
+
+    fingerprint: str | None  # of its samples; None where the file is to be asked
+    outline: list[int] | None
+    fault: str = ""  # how a local file differs from the one that was listed
+
+
 class Format(ABC):
     """An instance is one input of a source: a file, a shard, or records in memory."""
 
@@ -76,8 +84,8 @@ class Format(ABC):
     has_even_units = False  # whether all its units hold about CHUNK_BYTES
     gains_from_sharding = False
     device: str | None = None  # on which its first batches are to be held and repeated
-    is_indexed = False  # whether an index vouches for it
-    known_fingerprint: object = None  # of its samples, from that index
+    pin: Pin | None = None  # what an index says of it
+    is_excluded = False  # by any phase
     has_nulls = True  # if not, a blank text stands for one
     fills_nulls: bool | None = False  # whether its objects get a null for each key that they lack; None if unknown
     text_field = "text"  # what its records call the text that the default `text_field` means
@@ -102,6 +110,15 @@ class Format(ABC):
 
     def divide(self, unit_bytes: int, reader: Reader | None) -> None:  # noqa: B027
         """Choose its units. `reader` is given if the inputs are few enough to look into each."""
+
+    def outline(self, reader: Reader) -> list[int] | None:
+        """Give what `divide` learns by looking into the input, for an index to keep."""
+        return None
+
+    def divide_unread(self, unit_bytes: int, outline: list[int] | None) -> bool:
+        """Choose the units that `divide` would, from the outline alone. Tell whether that could be done."""
+        self.divide(unit_bytes, None)
+        return True
 
     def filled_nulls(self, record: Record) -> set[Any]:
         """Give the keys inside a record whose nulls only stand for their absence, as in a table's structs."""
@@ -166,18 +183,17 @@ class FileFormat(Format):
             found = isal_zlib.crc32(reader.read(self.file, start, min(size, start + _CHECKSUM_READ_BYTES)), found)
         return found
 
-    def fingerprint(self, reader: Reader | None) -> object:
+    def samples(self, reader: Reader) -> list[bytes]:
         size = self.file.size
-        if reader is None:
-            samples = []
-        elif size <= _READ_WHOLE_BYTES:
-            samples = [reader.read(self.file, 0, size)]
-        else:
-            starts = (0, size // 2, size - _SAMPLE_BYTES)
-            samples = [reader.read(self.file, start, start + _SAMPLE_BYTES) for start in starts]
+        if size <= _READ_WHOLE_BYTES:
+            return [reader.read(self.file, 0, size)]
+        starts = (0, size // 2, size - _SAMPLE_BYTES)
+        return [reader.read(self.file, start, start + _SAMPLE_BYTES) for start in starts]
+
+    def fingerprint(self, reader: Reader | None) -> object:
         # An archive's member is not divided as the same file on a disk would be.
         kind = f"{self.stored_name} in an archive" if self.file.store.is_archive else self.stored_name
-        return keyed.digest(kind, size, samples)
+        return keyed.digest(kind, self.file.size, self.samples(reader) if reader else [])
 
     @property
     def version(self) -> object | None:

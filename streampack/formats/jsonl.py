@@ -85,10 +85,23 @@ class Json(_Lines):
 
     def divide(self, unit_bytes: int, reader: Reader | None) -> None:
         if reader and self.is_seekable:
-            head = self.head(reader).removeprefix(codecs.BOM_UTF8)
-            self._is_lines = not _spans_lines(head) and self._records_key(head) is None
-            if self._is_lines:
-                super().divide(unit_bytes, reader)
+            self.divide_unread(unit_bytes, self.outline(reader))
+            if self.num_units > 1:
+                super().divide(unit_bytes, reader)  # which checks its start
+
+    def outline(self, reader: Reader) -> list[int] | None:
+        if not self.is_seekable:
+            return None
+        head = self.head(reader).removeprefix(codecs.BOM_UTF8)
+        return [int(not _spans_lines(head) and self._records_key(head) is None)]
+
+    def divide_unread(self, unit_bytes: int, outline: list[int] | None) -> bool:
+        if outline is None:
+            return False
+        self._is_lines = bool(outline[0])
+        if self._is_lines:
+            super().divide(unit_bytes, None)
+        return True
 
     def parse(self, stream: IO[bytes], wanted: Wanted, reader: Reader) -> Iterator[Chunk]:
         stream = self.as_utf8(stream)

@@ -68,7 +68,7 @@ class Evenness:
         """Estimate how much the units differ in their tokens per byte, as a relative deviation."""
         source, units = self._source, self._source.units
         is_cheap = units.text_bytes >= _LARGE_BYTES or (len(units) >= _MANY_UNITS and not source.config.transform)
-        if not is_cheap or units.inputs[0].is_indexed:
+        if not is_cheap:
             return _UNPROBED_SPREAD
         key = keyed.key("evenness")
         probed = [keyed.permuted(key, len(units), place) for place in range(min(len(units), _PROBED_UNITS))]

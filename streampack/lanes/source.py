@@ -10,6 +10,7 @@ from streampack.core import fingerprints, keyed
 from streampack.corpus import Documents, Units, find_inputs
 from streampack.corpus.filters import Filters
 from streampack.corpus.fingerprint import closer_look, reading_fingerprint
+from streampack.corpus.index import refuse_changed
 from streampack.corpus.splits import split_interval
 from streampack.errors import ConfigError
 from streampack.formats import Format
@@ -51,6 +52,9 @@ class Source:
             inputs, interval = find_inputs(path, config)
         if not inputs:
             raise ConfigError(f"source {name!r} holds no documents")
+        for one in inputs:
+            one.is_excluded = later.excludes(one.name)
+        refuse_changed(inputs)
         units = Units(inputs, interval, in_order, reader)
         to_document = partial(objective.document, tokenizer=tokenizer)
         fields = objective.fields(config.text_field)

@@ -1,20 +1,15 @@
-"""Refuse a source on which a default would change what is learnt, until a setting says what is meant.
-
-Every rank judges the same sample, so all of them stop or none does.
-"""
+"""Refuse a source on which a default would change what is learnt, until a setting says what is meant."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
-from streampack.core import keyed
 from streampack.core.tokens import CONTEXT, Tokens, ranges
-from streampack.corpus import DocumentChunk, Documents
 from streampack.corpus.filters import Filters
-from streampack.errors import ConfigError, Missing, StorageError
+from streampack.errors import ConfigError
+from streampack.lanes.glance import Glance
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.sample import RECORD_BYTES
 from streampack.lanes.source import Source
@@ -84,30 +79,17 @@ def _check_truncation(recipe: Recipe, tokens: Tokens, label: str) -> str:
 
 def _sample(source: Source, filters: Filters, reader: Reader) -> list[bytes]:
     """Give the first documents of some random units, however large those are."""
-    units, documents = source.units, replace(source.documents, logs_bad_records=False)
-    unit_bytes = _SAMPLE_BYTES / min(_LEAST_UNITS, len(units))
+    glance = Glance(source, filters, reader)
+    unit_bytes = _SAMPLE_BYTES / min(_LEAST_UNITS, len(source.units))
     found: list[bytes] = []
     total_bytes = 0
-    for position in range(min(_MOST_UNITS, len(units))):
-        unit = keyed.permuted(keyed.key("defaults"), len(units), position)
-        if filters.excludes(units.find(unit)[0].name):
-            continue
+    for num_units, unit in enumerate(islice(glance.units(), _MOST_UNITS), 1):
         stop = total_bytes + unit_bytes
-        for chunk in _until_a_fault(documents, unit, filters, reader):
+        for _, chunk in glance.chunks(unit):
             found += chunk.documents
             total_bytes += int(chunk.sizes.sum()) + RECORD_BYTES * chunk.counts["records"]
             if total_bytes >= stop:
                 break
-        if total_bytes >= _SAMPLE_BYTES and position + 1 >= _LEAST_UNITS:
+        if total_bytes >= _SAMPLE_BYTES and num_units >= _LEAST_UNITS:
             break
     return found
-
-
-def _until_a_fault(documents: Documents, unit: int, filters: Filters, reader: Reader) -> Iterator[DocumentChunk]:
-    """Give a unit's chunks. A fault in the data is left for the reading itself to report."""
-    try:
-        for raw in documents.chunks(unit, reader):
-            yield documents.of_chunk(raw, reader, filters=filters)
-    except Exception as error:
-        if isinstance(error, StorageError) and not isinstance(error, Missing):
-            raise  # another rank's read may have worked

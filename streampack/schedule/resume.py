@@ -22,6 +22,8 @@ def resumed(setup: Setup, state: State) -> State:
     _require_same_row_order(setup, state)
     ours = setup.fingerprint(timeline, state.step, state.rows)
     theirs = upgrade.settings_of(state, ours)
+    if theirs.get(fingerprints.PHASES) == upgrade.phases_without_sources(state, setup.sources, timeline):
+        theirs[fingerprints.PHASES] = ours[fingerprints.PHASES]
     unnamed = upgrade.settings_without_overflow(state, setup.recipe, setup.sources, timeline)
     _require_same(theirs | {name: ours[name] for name in unnamed if theirs.get(name) == unnamed[name]}, ours)
     try:

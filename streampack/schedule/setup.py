@@ -1,6 +1,7 @@
 """Resolve a dataset's settings into its parts, and make the state at which its stream begins."""
 
 import logging
+from collections.abc import Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -8,18 +9,19 @@ from msgspec.structs import replace
 from streampack.config import Config, SourceConfig
 from streampack.config.schema import MAX_GLOBAL_BATCH_SIZE
 from streampack.core import fingerprints, keyed, naming
-from streampack.corpus.filters import is_named
 from streampack.corpus.fingerprint import MOST_CHECKSUM_BYTES
 from streampack.corpus.overlap import refuse_overlap
 from streampack.errors import ConfigError
 from streampack.lanes import count
 from streampack.lanes.choice import choose_grid
 from streampack.lanes.grid import Grid
+from streampack.lanes.kept import check_kept
 from streampack.lanes.lane import Lanes
 from streampack.lanes.recipe import tokenizer_of
 from streampack.lanes.source import Source
 from streampack.lanes.unasked import check_defaults
 from streampack.schedule import budget, upgrade
+from streampack.schedule.named import check_names
 from streampack.schedule.stages import Recipes, Stages
 from streampack.schedule.state import SourceState, State
 from streampack.schedule.steps import Topology
@@ -52,7 +54,8 @@ class Setup:
         for start, _ in first.phases:  # so that a stage that cannot work is refused now, not weeks on
             for source in self.sources:
                 self.stages(source, first)(start)
-        self._check_defaults(first)
+        self._doubts = check_names(first.phases, self.sources, isinstance(config.source, Mapping))
+        self._check_sources(first)
         self.sizes = budget.Sizes()
         self._num_tokens = config.num_tokens
         self.planned_tokens: dict[str, float] = {}  # that an endless stream will take of each source
@@ -75,9 +78,9 @@ class Setup:
                 opened.append(Source.open(name, source, recipe, not config.shuffle, checksum_bytes, later, reader))
         return opened
 
-    def _check_defaults(self, timeline: Timeline) -> None:
-        """Check each source against the recipes that it has while it is in use."""
-        steps = [0, *(step for start, phase in timeline.phases for step in (start, start + phase.ramp_steps))]
+    def _check_sources(self, timeline: Timeline) -> None:
+        """Check each source against the recipes and the filters that it has while it is in use."""
+        steps = sorted({0, *(step for start, phase in timeline.phases for step in (start, start + phase.ramp_steps))})
         weights = timeline.weights(np.array(steps))
         with self.reader() as reader:
             for source, own in zip(self.sources, weights.T, strict=True):
@@ -86,8 +89,13 @@ class Setup:
                 if not used:
                     continue
                 label = f"source {source.name!r}" if len(self.sources) > 1 else source.description
-                note = check_defaults(source, [stage.recipe for stage in used], used[0].filters, label, reader)
-                if note and self.topology.rank == 0:
+                notes = []
+                strictest = used[-1].filters  # since each phase adds to those before it
+                may_be_empty = source.config.where or strictest.where or strictest.exclude or not own[0]
+                if may_be_empty and not self.config.epochs:  # a pass is counted, which tells
+                    notes.append(check_kept(source, strictest, label, reader))
+                notes.append(check_defaults(source, [stage.recipe for stage in used], used[0].filters, label, reader))
+                for note in filter(None, notes if self.topology.rank == 0 else []):
                     log.warning("%s", note)
 
     def _plan_budget(self, timeline: Timeline) -> None:
@@ -172,16 +180,9 @@ class Setup:
 
     def check_phases(self, state: State) -> None:
         """Raise ConfigError if a phase that has not begun in this state names an unknown source or file."""
-        names = [source.name for source in self.sources]
-        for start, phase in self.timeline(state).phases:
-            if start < state.steps_begun:
-                continue
-            named = [*(phase.weights or ()), *(phase.where if isinstance(phase.where, dict) else ())]
-            if unknown := [name for name in named if name not in names]:
-                raise ConfigError(f"a phase names {unknown[0]!r}, which is not one of the sources {names}")
-            for pattern in phase.excluded:
-                if not any(is_named(one.name, pattern) for source in self.sources for one in source.units.inputs):
-                    raise ConfigError(f"the phase at step {start:,} excludes {pattern!r}, which matches no file")
+        for start, fault in self._doubts:
+            if start >= state.steps_begun:
+                raise ConfigError(fault)
 
     def beginning(self, epoch: int = 0, like: State | None = None) -> State:
         """Make the state at the start of a pass. A pass that follows a resumed one keeps its global batch size."""

@@ -185,7 +185,7 @@ class Timeline:
                 entry: tuple[object, ...] = (start, phase.weights, phase.ramp_steps, phase.global_batch_size)
                 if _changes_lanes(phase):
                     packing = phase.packing.identity() if phase.packing else None
-                    entry += (phase.seq_len, packing, phase.excluded, _conditions_identity(phase.where))
+                    entry += (phase.seq_len, packing, _exclusions_identity(phase), _conditions_identity(phase.where))
                 if phase.row_order:
                     entry += (phase.row_order,)
                 begun.append(entry)
@@ -196,6 +196,12 @@ def _changes_lanes(phase: Phase) -> bool:
     return bool(phase.seq_len or phase.packing or phase.exclude or phase.where)
 
 
+def _exclusions_identity(phase: Phase) -> object:
+    if isinstance(phase.exclude, dict):
+        return {name: phase.excluded(name) for name in sorted(phase.exclude)}
+    return phase.excluded("any source")
+
+
 def _conditions_identity(where: Conditions | dict[str, Conditions] | None) -> object:
     if isinstance(where, dict):
         return {name: conditions_identity(conditions) for name, conditions in where.items()}
@@ -204,5 +210,5 @@ def _conditions_identity(where: Conditions | dict[str, Conditions] | None) -> ob
 
 def filters_of(phases: list[Phase], source: str) -> Filters:
     """Collect a source's filters from these phases, each of which adds to what those before it leave out."""
-    excluded = [pattern for phase in phases for pattern in phase.excluded]
+    excluded = [pattern for phase in phases for pattern in phase.excluded(source)]
     return Filters(excluded, [condition for phase in phases for condition in phase.conditions(source)])

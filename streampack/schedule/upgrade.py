@@ -6,7 +6,9 @@ from itertools import zip_longest
 
 import msgspec
 
+from streampack.config import Phase
 from streampack.core import fingerprints, keyed
+from streampack.corpus.filters import Filters
 from streampack.lanes.grid import Grid
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.source import Source
@@ -41,6 +43,25 @@ def settings_without_overflow(
         fingerprints.PACKING: keyed.digest(_without_truncate(shared.packing).identity()),
         fingerprints.PHASES: earlier.fingerprint(state.step, state.rows),
     }
+
+
+def phases_without_sources(state: State, sources: list[Source], timeline: Timeline) -> str:
+    """Give the phases' fingerprint as it was if each `exclude` named no sources, wherever that meant the same."""
+    earlier = copy(timeline)
+    known = [source for source in sources if source.name in state.sources]
+    earlier.phases = [(start, _without_sources(phase, known)) for start, phase in timeline.phases]
+    return earlier.fingerprint(state.step, state.rows)
+
+
+def _without_sources(phase: Phase, sources: list[Source]) -> Phase:
+    if not isinstance(phase.exclude, dict):
+        return phase
+    shared = Filters(list(dict.fromkeys(pattern for name in phase.exclude for pattern in phase.excluded(name))))
+    for source in sources:
+        own = Filters(phase.excluded(source.name))
+        if any(own.excludes(one.name) != shared.excludes(one.name) for one in source.units.inputs):
+            return phase
+    return msgspec.structs.replace(phase, exclude=shared.exclude)
 
 
 def recipes_without_overflow(source: Source, shared: Recipe) -> list[str]:

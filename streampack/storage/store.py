@@ -55,8 +55,8 @@ class File:
         """A file's identity is the same for every link to it."""
         if not self.store.is_local:
             return self.name, self.path
-        status = os.stat(self.path)
-        return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(self.path)
+        status = os.stat(self.path) if os.path.exists(self.path) else None  # an index may list one that is gone
+        return (status.st_dev, status.st_ino) if status and status.st_ino else os.path.realpath(self.path)
 
 
 class Store:
