@@ -1,7 +1,6 @@
 """This is the schema of the settings. Every default stands here, or with its packing or objective."""
 
 import codecs
-import difflib
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, cast
@@ -215,12 +214,8 @@ class Config(Reading, kw_only=True):
                 )
             if phase.weights and any(source.epochs for source in sources.values()):
                 raise ConfigError("a source's `epochs` fixes its weight for the whole run, so no phase may set weights")
-            # Any other unknown name may be a source that has been removed, which only a state can tell.
-            weights = phase.weights or {}
-            unnamed = [name for name in sources if name not in weights]
-            for name in weights.keys() - sources.keys():
-                if not any(map(weights.get, sources)) or difflib.get_close_matches(name, unnamed, cutoff=0.7):
-                    raise ConfigError(f"a phase weighs {name!r}, which is not one of the sources {list(sources)}")
+            if phase.weights and not any(map(phase.weights.get, sources)):
+                raise ConfigError(f"a phase weighs {list(phase.weights)}, and so none of the sources {list(sources)}")
 
     def _check_mix(self, sources: dict[str, SourceConfig]) -> None:
         if not any(source.weight for source in sources.values()):

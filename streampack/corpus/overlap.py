@@ -8,7 +8,7 @@ from typing import Any
 from streampack.config import Phase, SourceConfig
 from streampack.config.file import ConfigFile
 from streampack.config.schema import phases_of, sources_of
-from streampack.corpus.filters import Patterns
+from streampack.corpus.filters import Filters, Patterns
 from streampack.corpus.fingerprint import parsing
 from streampack.corpus.inputs import find_inputs
 from streampack.corpus.splits import Interval, split_interval
@@ -52,7 +52,16 @@ def split_settings(file: ConfigFile, overrides: Mapping[str, Any]) -> dict[str, 
     trained, held_out = sources_of(training), sources_of(settings)
     refuse_overlap(trained, held_out)
     phases = [phase for phase in phases_of(training) if isinstance(phase, Phase)]  # training refuses any other
-    if exclude := _shared_exclusions(trained, phases, held_out):
+    if not any(phase.exclude for phase in phases):
+        return settings
+    exclude, trained_shares = {}, _shares(trained)
+    for held in _shares(held_out):
+        filters = Filters(_shared_exclusions(trained_shares, phases, held))
+        if len(held_out) > 1 and all(map(filters.excludes, held.files.values())):
+            settings["source"] = {name: own for name, own in settings["source"].items() if str(name) != held.name}
+        elif filters.exclude:
+            exclude[held.name] = filters.exclude
+    if exclude:
         settings["phases"] = [*(settings.get("phases") or []), {"step": 0, "exclude": exclude}]
     return settings
 
@@ -70,20 +79,14 @@ def refuse_overlap(training: dict[str, SourceConfig], held_out: dict[str, Source
             )
 
 
-def _shared_exclusions(
-    training: dict[str, SourceConfig], phases: list[Phase], held_out: dict[str, SourceConfig]
-) -> dict[str, list[str]]:
-    """List, for each held-out source, the patterns by which training's phases exclude any of its files."""
-    if not any(phase.exclude for phase in phases):
-        return {}
-    found: dict[str, list[str]] = {}
-    for trained, held in product(_shares(training), _shares(held_out)):
-        if held.name in training and held.name != trained.name:  # two sources may divide one file between them
-            continue
+def _shared_exclusions(training: list[_Share], phases: list[Phase], held: _Share) -> list[str]:
+    """List the patterns by which training's phases exclude any of a held-out source's files."""
+    found: set[str] = set()
+    # Two sources may divide one file between them, so a source goes by its namesake if it has one.
+    for trained in [share for share in training if share.name == held.name] or training:
         patterns = Patterns(pattern for phase in phases for pattern in phase.excluded(trained.name))
-        if matching := patterns.files(name for identity, name in held.files.items() if identity in trained.files):
-            found.setdefault(held.name, []).extend(sorted(matching))
-    return found
+        found.update(patterns.files(name for identity, name in held.files.items() if identity in trained.files))
+    return sorted(found)
 
 
 def _shares(sources: dict[str, SourceConfig]) -> list[_Share]:

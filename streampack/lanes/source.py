@@ -52,7 +52,7 @@ class Source:
             inputs, interval = find_inputs(path, config)
         if not inputs:
             raise ConfigError(f"source {name!r} holds no documents")
-        for one in inputs:
+        for one in inputs if later.exclude else ():
             one.is_excluded = later.excludes(one.name)
         refuse_changed(inputs)
         units = Units(inputs, interval, in_order, reader)

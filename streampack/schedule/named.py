@@ -33,7 +33,10 @@ def _unknown_sources(phase: Phase, names: list[str], is_mix: bool) -> list[str]:
             continue
         unnamed = [name for name in names if name not in setting]
         for name in sorted(setting.keys() - names):
-            faults.append(f"a phase names {name!r}, which is not one of the sources {names}")
+            faults.append(
+                f"a phase names {name!r}, which is not one of the sources {names}. "
+                "Correct it, or keep that source in the mix with a weight of 0."
+            )
             if not is_mix or get_close_matches(name, unnamed, cutoff=0.7):
                 raise ConfigError(faults[-1])
     return faults

@@ -91,8 +91,7 @@ class Setup:
                 label = f"source {source.name!r}" if len(self.sources) > 1 else source.description
                 notes = []
                 strictest = used[-1].filters  # since each phase adds to those before it
-                may_be_empty = source.config.where or strictest.where or strictest.exclude or not own[0]
-                if may_be_empty and not self.config.epochs:  # a pass is counted, which tells
+                if source.config.where or strictest.where or strictest.exclude or not own[0]:
                     notes.append(check_kept(source, strictest, label, reader))
                 notes.append(check_defaults(source, [stage.recipe for stage in used], used[0].filters, label, reader))
                 for note in filter(None, notes if self.topology.rank == 0 else []):
