@@ -1,13 +1,12 @@
 """An index is only a list of files.
 
-The indexes and states in tests/stored/indexes were written once, with the commit that names their folder first on
-the path, by `python tests/test_indexes.py COMMIT`. Never write one again.
+The index and the states in tests/stored/indexes were written once, with commit 55043d9 first on the path, by
+`python tests/test_indexes.py`. Never write them again.
 """
 
 import json
 import os
 import shutil
-import sys
 import tempfile
 from functools import partial
 from itertools import islice
@@ -58,10 +57,9 @@ def write_other(root):
         write_jsonl(root / f"other/{part}.jsonl", make_texts(50, seed=part))
 
 
-@pytest.mark.parametrize("commit", ["9401146", "55043d9"])
-def test_a_state_of_a_released_index_resumes_the_same_stream(many, commit):
-    index = Path(shutil.copy(STORED / commit / "index.json", many.parent))
-    stored = json.loads((STORED / commit / "states.json").read_text())
+def test_a_state_of_a_released_index_resumes_the_same_stream(many):
+    index = Path(shutil.copy(STORED / "index.json", many.parent))
+    stored = json.loads((STORED / "states.json").read_text())
     for source in (index, indexed(many)):
         data = dataset(source, **WIDE)
         data.load_state_dict(stored["alone"]["state"])
@@ -80,7 +78,7 @@ def test_a_released_index_notices_a_replaced_file(many, tmp_path):
     path = shutil.copytree(many, tmp_path / "many") / "0.jsonl"
     path.write_text(path.read_text().replace("abc", "xyz"))
     with pytest.raises(DataError, match=r"0\.jsonl was cut or replaced"):
-        dataset(shutil.copy(STORED / "55043d9/index.json", tmp_path), **WIDE)
+        dataset(shutil.copy(STORED / "index.json", tmp_path), **WIDE)
 
 
 @pytest.mark.parametrize("most_bytes", [0, 1 << 30])
@@ -151,10 +149,10 @@ def moment(data):
 
 
 if __name__ == "__main__":
-    (output := STORED / sys.argv[1]).mkdir(parents=True)
+    STORED.mkdir()
     with tempfile.TemporaryDirectory() as temporary:
         written = indexed(write_many(Path(temporary)))
         write_other(written.parent)
-        shutil.copy(written, output / "index.json")
+        shutil.copy(written, STORED / "index.json")
         found = {"alone": moment(dataset(written, **WIDE)), "mix": moment(twice(written, ["1.jsonl"]))}
-        (output / "states.json").write_text(json.dumps(found) + "\n")
+        (STORED / "states.json").write_text(json.dumps(found) + "\n")

@@ -111,7 +111,7 @@ def exact(lanes: Lanes, workers: int) -> Survey:
 
 def estimate(lanes: Lanes, reader: Reader) -> Survey:
     surveyed = _SurveyedLanes.like(lanes)
-    documents, share = sample(lanes.source, lanes.key, CAREFUL_BYTES, reader)
+    documents, share = sample(lanes.source, lanes.key, CAREFUL_BYTES, reader, lanes.stage_at(0).filters)
     tick = 0
     for _, chunk in lanes.feed.slices_of(documents, lanes.key):
         tick += len(surveyed.pack(chunk, SliceStart(tick=tick), lanes.recipe, reader))

@@ -1,10 +1,12 @@
 """Estimate a source's size, from a sample that has gone through its filters, transform and tokenizer."""
 
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from streampack.core import keyed
 from streampack.corpus import DocumentChunk
+from streampack.corpus.filters import NO_FILTERS, Filters
 from streampack.errors import DataError, Missing
 from streampack.lanes.source import Source
 from streampack.packing.base import PackContext, TooLong
@@ -41,7 +43,9 @@ def size_of(source: Source, num_bytes: int, reader: Reader) -> Size:
     return Size(max(1, ticks / recipe.ticks_per_row * recipe.spec.seq_len / share), is_sampled=True)
 
 
-def sample(source: Source, key: int, num_bytes: int, reader: Reader) -> tuple[DocumentChunk, float]:
+def sample(
+    source: Source, key: int, num_bytes: int, reader: Reader, filters: Filters = NO_FILTERS
+) -> tuple[DocumentChunk, float]:
     """Give the documents of some random units, and the share of the source that they stand for."""
     units = source.units
     most_unit_bytes = max(_LEAST_UNIT_BYTES, num_bytes / min(_SAMPLED_UNITS, len(units)))
@@ -54,7 +58,7 @@ def sample(source: Source, key: int, num_bytes: int, reader: Reader) -> tuple[Do
         reader.take_counts()
         unit_bytes = 0
         fraction = 1.0
-        for chunk in source.documents.open(unit, reader):
+        for chunk in _kept(source, unit, filters, reader):
             chunks.append(chunk)
             unit_bytes += int(chunk.sizes.sum()) + RECORD_BYTES * chunk.counts["records"]
             # A whole file may be far larger than the sample. What has been read of it stands for the rest.
@@ -66,3 +70,14 @@ def sample(source: Source, key: int, num_bytes: int, reader: Reader) -> tuple[Do
         if total_bytes >= num_bytes:
             break
     return DocumentChunk.join(chunks), share
+
+
+def _kept(source: Source, unit: int, filters: Filters, reader: Reader) -> Iterator[DocumentChunk]:
+    """Give a unit's documents. A file that any phase excludes may be damaged or gone."""
+    input_, documents = source.units.find(unit)[0], source.documents
+    try:
+        for raw in () if filters.excludes(input_.name) else documents.chunks(unit, reader):
+            yield documents.of_chunk(raw, reader, filters=filters)
+    except DataError, Missing:
+        if not input_.is_excluded:
+            raise
