@@ -31,7 +31,7 @@ class Counts(TypedDict):
     truncated_tokens: int
     dropped_documents: int
     dropped_tokens: int
-    passed_over_documents: int  # at a change of packing, or with a buffer that cannot be read again
+    passed_over_documents: int  # with a buffer that cannot be read again
     passed_over_tokens: int
     dropped_reasoning: int  # earlier turns whose reasoning the chat template left out
 

@@ -13,6 +13,7 @@ from streampack.delivery.row_order import attention_costs
 from streampack.lanes import count
 from streampack.lanes.cursor import SliceStart
 from streampack.lanes.lane import Lanes
+from streampack.lanes.leftover import Rests
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.sample import CAREFUL_BYTES, sample
 from streampack.packing.base import Packed
@@ -47,8 +48,8 @@ class _SurveyedLanes(Lanes):
         self.found.counts.update(documents=len(owners), tokens=int(tokens.offsets[-1]))
         return tokens, owners
 
-    def pack(self, chunk: DocumentChunk, start: SliceStart, recipe: Recipe, reader: Reader) -> Packed:
-        packed = super().pack(chunk, start, recipe, reader)
+    def pack(self, chunk: DocumentChunk, start: SliceStart, recipe: Recipe, reader: Reader, rests: Rests) -> Packed:
+        packed = super().pack(chunk, start, recipe, reader, rests)
         ids = packed.ids if isinstance(packed, PaddedRows) else packed[:]
         if self.recipe.packing.keeps_documents_whole or not len(packed):
             num_cut = chunk.counts["split_documents"] + chunk.counts["truncated_documents"]
@@ -114,7 +115,7 @@ def estimate(lanes: Lanes, reader: Reader) -> Survey:
     documents, share = sample(lanes.source, lanes.key, CAREFUL_BYTES, reader)
     tick = 0
     for _, chunk in lanes.feed.slices_of(documents, lanes.key):
-        tick += len(surveyed.pack(chunk, SliceStart(tick=tick), lanes.recipe, reader))
+        tick += len(surveyed.pack(chunk, SliceStart(tick=tick), lanes.recipe, reader, {}))
     if not tick:
         raise nothing_kept(surveyed.found.counts, f"a sample of {lanes.source.description}")
     return replace(surveyed.found, scale=round(1 / share, 9))

@@ -17,11 +17,10 @@ from streampack.corpus import DocumentChunk
 from streampack.delivery.deliver import EMPTY
 from streampack.delivery.seek import first_step
 from streampack.lanes.lane import Lanes
+from streampack.lanes.leftover import NUMBER_SHIFT, numbered
 from streampack.lanes.recipe import Recipe
 from streampack.schedule.stream import Stream
 from streampack.storage import Reader
-
-_NUMBER_SHIFT = 32
 
 
 @dataclass(frozen=True)
@@ -57,11 +56,10 @@ class _NumberedLanes(Lanes):
             self.firsts += (first + tokens.offsets[1:]).tolist()
             self.origins += chunk.origins[owners].tolist()
             self.epochs_read += [epoch] * len(owners)
-        numbers = np.arange(first, first + len(tokens.ids), dtype=np.uint64)
-        return tokens.only(numbers << _NUMBER_SHIFT | tokens.ids, tokens.lengths), owners
+        return numbered(tokens, first), owners
 
     def segments(self, step: int, slot: int, row: np.ndarray, reader: Reader) -> Iterator[Segment]:
-        numbers = (row >> _NUMBER_SHIFT).astype(np.int64)
+        numbers = (row >> NUMBER_SHIFT).astype(np.int64)
         documents = np.searchsorted(self.firsts, numbers, "right") - 1
         breaks = np.flatnonzero((np.diff(numbers) != 1) | (np.diff(documents) != 0)) + 1
         for start, stop in pairwise([0, *breaks.tolist(), len(row)]):
@@ -88,14 +86,14 @@ class _NumberedLanes(Lanes):
 
 def trace(stream: Stream, slots: list[int] | None = None) -> list[Segment]:
     """Trace the segments of the stream's first step, in the given slots or else in all of this rank's."""
-    numbered = [_NumberedLanes.like(lanes) for lanes in stream.lanes]
+    watched = [_NumberedLanes.like(lanes) for lanes in stream.lanes]
     stream = copy(stream)
-    stream.lanes = list(numbered)
+    stream.lanes = list(watched)
     segments: list[Segment] = []
     with stream.setup.reader() as reader:
         for delivery in first_step(stream):
             rows = delivery.rows.tokens[:, : delivery.plan.shape.seq_len]
             for slot, source, row in zip(delivery.slots.tolist(), delivery.sources.tolist(), rows, strict=True):
                 if source != EMPTY and (slots is None or slot in slots):
-                    segments += numbered[source].segments(stream.start.step, slot, row, reader)
+                    segments += watched[source].segments(stream.start.step, slot, row, reader)
     return segments

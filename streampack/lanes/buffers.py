@@ -13,6 +13,7 @@ from streampack.corpus.documents import RawChunk, check_mostly_good
 from streampack.corpus.filters import Filters
 from streampack.corpus.stripes import WHOLE, Stripe
 from streampack.lanes.shared_unit import shared_chunks
+from streampack.lanes.sieve import Sieve, Taken
 from streampack.lanes.source import Source
 from streampack.storage import Reader
 
@@ -68,7 +69,7 @@ class Filling:
     def fill(self, buffer_bytes: int, filters: Filters) -> DocumentChunk | None:
         """Fill the group's next buffer, or give None at its end.
 
-        There is always a first buffer, even if it is empty.
+        There is always a first buffer, even if it is empty. `sieve` is then that buffer's.
         """
         source = self._source
         if not self._is_in_place:
@@ -76,14 +77,16 @@ class Filling:
                 self._given[place] += 1
             self._is_in_place = True
         self._filters = filters
+        self.sieve = Sieve(source.documents, self._stripe, filters, self._reader)
         is_first = not self.given
         most_bytes = buffer_bytes * _EVEN_GROUP_BUFFERS if source.units.is_even else buffer_bytes
         chunks: list[DocumentChunk] = []
         num_bytes = 0
         for place, raw in self._chunks:
             assert raw is not None
-            self._given[place] += 1
             chunk = source.documents.of_chunk(raw, self._reader, self._stripe, filters)
+            self.sieve.taken.setdefault(raw.unit, Taken(self._given[place], [])).origins.append(chunk.origins)
+            self._given[place] += 1
             chunks.append(chunk)
             num_bytes += int(chunk.sizes.sum())
             if source.config.on_error == "skip":

@@ -4,6 +4,15 @@ from typing import NamedTuple
 
 from streampack.config.schema import Natural
 
+UNSIFTED = -1
+
+
+class Change(NamedTuple):
+    """A stage began when the lane stood at this tick. A stage goes by the step of its phase."""
+
+    stage: int
+    tick: int
+
 
 class SliceStart(NamedTuple):
     """These numbers name a slice, and the lane's tick at which it starts."""
@@ -16,13 +25,8 @@ class SliceStart(NamedTuple):
     chunks: tuple[int, ...] = ()  # that each of the group's units gave to earlier buffers
     filled_in: int = 0  # the stage whose filters its buffer had
     packed_in: int = 0  # the stage that it was packed in
-
-
-class Change(NamedTuple):
-    """A stage began when the lane stood at this tick. A stage goes by the step of its phase."""
-
-    stage: int
-    tick: int
+    sifted_in: int = UNSIFTED  # the stage whose filters its documents had passed when they were first packed
+    earlier: tuple[Change, ...] = ()  # if it is what stages left over: the stage and tick of each earlier packing
 
 
 class Cursor(NamedTuple):

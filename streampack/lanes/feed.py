@@ -14,6 +14,8 @@ from streampack.lanes.buffers import Filling
 from streampack.lanes.cursor import SliceStart
 from streampack.lanes.deal import Deal
 from streampack.lanes.grid import Grid
+from streampack.lanes.leftover import Rests
+from streampack.lanes.sieve import Sieve
 from streampack.lanes.source import Source
 from streampack.lanes.stages import Course, StageAt
 from streampack.storage import Reader
@@ -30,6 +32,8 @@ class Shuffled(NamedTuple):
 
     start: SliceStart
     documents: DocumentChunk
+    sieves: list[Sieve]  # of the buffers that they are from
+    rests: Rests
     is_lost: bool = False  # they stand for a buffer that can no longer be read as it was
 
 
@@ -75,14 +79,14 @@ class Feed:
                 if buffer is None:
                     break
                 if is_lost:
-                    yield Shuffled(SliceStart(*here), buffer, is_lost)
+                    yield Shuffled(SliceStart(*here), buffer, [], {}, is_lost)
                 elif here >= wanted:  # a version 1 cursor does not count chunks, so its group is read from the start
                     first = 0 if here > wanted else start.slice
                     pending = self.slices_of(buffer, keyed.key(self.key, lane, *here), first)
                     buffer.documents.clear()  # so that each slice's text is freed once it is tokenized
                     while pending:
                         index, documents = pending.popleft()
-                        yield Shuffled(SliceStart(*here, index, 0, given, stage), documents)
+                        yield Shuffled(SliceStart(*here, index, 0, given, stage), documents, [group.filling.sieve], {})
                 if group.filling.has_ended:
                     break
 

@@ -4,7 +4,7 @@ Nothing that it holds is ever saved. It rebuilds its buffer from a `SliceStart`,
 resuming: one buffer a lane.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from streampack.core import keyed
-from streampack.core.tokens import DOCUMENT, PADDING, Tokens
+from streampack.core.tokens import Tokens
 from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import nothing_kept
 from streampack.errors import DataError
@@ -23,7 +23,9 @@ from streampack.lanes.choice import LEAST_SLICE_ROWS, rows_bytes
 from streampack.lanes.cursor import Change, SliceStart
 from streampack.lanes.feed import Feed, Shuffled
 from streampack.lanes.grid import Grid
+from streampack.lanes.leftover import Rests, Unpacked, document_edges, left_after, numbered, without_given
 from streampack.lanes.recipe import Recipe
+from streampack.lanes.sieve import Sieve
 from streampack.lanes.source import Source
 from streampack.lanes.stages import Course, StageAt
 from streampack.packing.base import PackContext, Packed, TooLong
@@ -77,7 +79,7 @@ class Lanes:
     ) -> Iterator[Slice]:
         """Give the packed slices of a lane that stands at `tick`, from `start` on. Remote reads begin at once."""
         course = Course(self.stage_at, start, changes)
-        slices = self._packed(self.feed.slices(lane, start, course, reader), start.tick, tick, course, reader)
+        slices = self._packed(self.feed.slices(lane, start, course, reader), start, tick, course, reader)
         return slices if self.epochs else self._never_idle(slices, course, reader)
 
     def _least_slice_bytes(self, recipe: Recipe) -> int:
@@ -87,48 +89,70 @@ class Lanes:
         return min(recipe.packing.slice_bytes(recipe.spec), rows_bytes(recipe, LEAST_SLICE_ROWS))
 
     def _packed(
-        self, shuffled: Iterator[Shuffled], tick: int, standing: int, course: Course, reader: Reader
+        self, shuffled: Iterator[Shuffled], first: SliceStart, standing: int, course: Course, reader: Reader
     ) -> Iterator[Slice]:
+        tick, sifted_in = course.first_tick, first.sifted_in
         passed_over = Counter[str]()  # which the next slice carries
-        held: list[Shuffled] = []
+        waiting = deque[Shuffled]()
         while True:
             reader.check()
-            course.now = course.number_at(tick)
             recipe = self.stage_at(course.now).recipe
-            parts = _at_least(shuffled, held, self._least_slice_bytes(recipe))
+            parts = _at_least(shuffled, waiting, self._least_slice_bytes(recipe))
             if not parts:
                 return
             start = parts[0].start._replace(tick=tick, packed_in=course.now)
-            chunk = DocumentChunk.join([part.documents for part in parts]) if parts[1:] else parts[0].documents
+            if not start.earlier:
+                start = start._replace(sifted_in=sifted_in)
             if any(part.is_lost for part in parts):
-                passed_over["passed_over_documents"] += len(chunk.documents)
+                passed_over["passed_over_documents"] += sum(len(part.documents.documents) for part in parts)
                 tick = max(tick, standing)
-                continue
-            del parts
-            packed = self.pack(chunk, start, recipe, reader)
-            chunk.counts.update(passed_over)
-            passed_over.clear()
-            length = course.cut(tick, tick + len(packed)) - tick
-            if length < len(packed):
-                rest = packed[length : len(packed)]
-                passed_over["passed_over_documents"] += int(np.count_nonzero(rest & DOCUMENT))
-                passed_over["passed_over_tokens"] += int(np.count_nonzero(rest & PADDING == 0))
-                packed = packed[0:length]
-            found = Slice(start, packed, chunk.counts, int(chunk.sizes.sum()))
-            tick = found.stop
-            chunk.documents.clear()
-            yield found
+            else:
+                sieves = [sieve for part in parts for sieve in part.sieves]
+                unpacked = self._sifted(parts, sieves, max(sifted_in, start.filled_in))
+                chunk = unpacked.chunk
+                packed = self.pack(chunk, start, recipe, reader, unpacked.rests)
+                length = course.cut(tick, tick + len(packed)) - tick
+                if length < len(packed):
+                    packed = packed[0:length]
+                    left = self._left_after(length, unpacked, start, recipe)
+                    again = start._replace(earlier=(*start.earlier, Change(course.now, tick)))
+                    waiting.appendleft(Shuffled(again, left.chunk, sieves, left.rests))
+                chunk.counts.update(passed_over)
+                passed_over.clear()
+                chunk.documents.clear()
+                tick += length
+                yield Slice(start, packed, chunk.counts, int(chunk.sizes.sum()))
+            course.now = sifted_in = course.number_at(tick)
+
+    def _sifted(self, parts: list[Shuffled], sieves: list[Sieve], stage: int) -> Unpacked:
+        """Join slices, less what a stage filters out. This empties `parts`, so that nothing else holds their text."""
+        chunk = DocumentChunk.join([part.documents for part in parts]) if parts[1:] else parts[0].documents
+        joined = Unpacked(chunk, parts[0].rests)  # what is left over comes first
+        parts.clear()
+        filters = self.stage_at(stage).filters
+        return joined.without([origins for sieve in sieves for origins in sieve.rejected(filters)])
+
+    def _left_after(self, num_ticks: int, unpacked: Unpacked, start: SliceStart, recipe: Recipe) -> Unpacked:
+        chunk = unpacked.chunk._replace(counts=Counter())
+        tokens, owners = Lanes.tokenize(self, chunk, recipe, start.epoch)  # which no subclass is to watch
+        edges = document_edges(tokens, owners, len(chunk.documents))
+        tokens, _ = without_given(numbered(tokens), owners, unpacked.rests, recipe.spec)
+        packed = recipe.packing.pack(tokens, recipe.spec, self._context(chunk, start))
+        return left_after(num_ticks, packed, unpacked, edges)
+
+    def _context(self, chunk: DocumentChunk, start: SliceStart) -> PackContext:
+        return PackContext(chunk.counts, start.tick, self.rows_per_step, self.key)
 
     def tokenize(self, chunk: DocumentChunk, recipe: Recipe, epoch: int) -> tuple[Tokens, np.ndarray]:
         return recipe.tokenize(chunk.documents, chunk.counts, keyed.key(self.key, epoch), chunk.origins)
 
-    def pack(self, chunk: DocumentChunk, start: SliceStart, recipe: Recipe, reader: Reader) -> Packed:
+    def pack(self, chunk: DocumentChunk, start: SliceStart, recipe: Recipe, reader: Reader, rests: Rests) -> Packed:
         if not chunk.documents:
             return np.empty(0)
         tokens, owners = reader.timed("tokenize", self.tokenize, chunk, recipe, start.epoch)
-        context = PackContext(chunk.counts, start.tick, self.rows_per_step, self.key)
+        tokens, owners = without_given(tokens, owners, rests, recipe.spec)
         try:
-            return reader.timed("pack", recipe.packing.pack, tokens, recipe.spec, context)
+            return reader.timed("pack", recipe.packing.pack, tokens, recipe.spec, self._context(chunk, start))
         except TooLong as error:
             where = ", ".join(self.source.documents.locate(int(chunk.origins[owners[error.index]]), reader))
             raise DataError(
@@ -168,12 +192,14 @@ class Lanes:
         raise nothing_kept(counts, self.source.description)
 
 
-def _at_least(shuffled: Iterator[Shuffled], held: list[Shuffled], num_bytes: int) -> list[Shuffled]:
-    """Take slices until they hold `num_bytes` of text, or the epoch ends. `held` keeps the next epoch's first."""
-    parts = [held.pop()] if held else list(islice(shuffled, 1))
-    while parts and (num_bytes := num_bytes - int(parts[-1].documents.sizes.sum())) > 0:
-        held.extend(islice(shuffled, 1))
-        if not held or held[0].start.epoch > parts[0].start.epoch:
+def _at_least(shuffled: Iterator[Shuffled], waiting: deque[Shuffled], num_bytes: int) -> list[Shuffled]:
+    """Take slices, first of those that are waiting, until they hold `num_bytes` of text or the epoch ends."""
+    parts: list[Shuffled] = []
+    while not parts or num_bytes > 0:
+        if not waiting:
+            waiting.extend(islice(shuffled, 1))
+        if not waiting or (parts and waiting[0].start.epoch > parts[0].start.epoch):
             break
-        parts.append(held.pop())
+        parts.append(waiting.popleft())
+        num_bytes -= int(parts[-1].documents.sizes.sum())
     return parts

@@ -9,6 +9,7 @@ from streampack.errors import ConfigError, StateError
 from streampack.lanes.cursor import Change, Cursor, SliceStart
 from streampack.lanes.grid import sharing
 from streampack.lanes.recipe import Recipe
+from streampack.schedule import upgrade
 from streampack.schedule.cells import Cells
 from streampack.schedule.finite import Pass, Strides, TickRange
 from streampack.schedule.setup import Setup
@@ -110,8 +111,9 @@ class Stream:
     def _own_cursors(self, cells: Cells) -> dict[int, Cursor]:
         rank, world_size = self.topology.rank, self.topology.world_size
         saved = [self.start.sources[lanes.source.name].cursors for lanes in self.lanes]
-        by_lane = [{cursor.lane: cursor for cursor in cursors or []} for cursors in saved]
+        by_lane = [{cursor.lane: upgrade.cursor_of(cursor) for cursor in cursors or []} for cursors in saved]
         stage = self.timeline.stage(cursor_step(self.timeline, self.start.step) - 1)
+        first = SliceStart(filled_in=stage, packed_in=stage, sifted_in=stage)
         found = {}
         for cell in cells.of_share(rank, world_size):
             source, lane = cells.lane_of(cell)
@@ -120,7 +122,7 @@ class Stream:
                     f"the state has no cursor for lane {lane}, which rank {rank} of {world_size} "
                     "reads: it is another rank's. Save `gather_state_dict()`, or load a list of all ranks' states."
                 )
-            found[cell] = by_lane[source].get(lane) or Cursor(lane, SliceStart(filled_in=stage, packed_in=stage), 0)
+            found[cell] = by_lane[source].get(lane) or Cursor(lane, first, 0)
         return found
 
     def sharing(self) -> float:

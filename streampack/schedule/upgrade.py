@@ -7,6 +7,7 @@ from itertools import zip_longest
 import msgspec
 
 from streampack.core import fingerprints, keyed
+from streampack.lanes.cursor import UNSIFTED, Cursor
 from streampack.lanes.grid import Grid
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.source import Source
@@ -24,6 +25,14 @@ def settings_of(state: State, ours: dict[str, str]) -> dict[str, str]:
 def fingerprint_of(saved: SourceState, source: Source) -> dict[str, str]:
     """Give a saved source's fingerprints by name. Those that its release did not take are empty."""
     return dict(zip_longest(source.fingerprint, saved.fingerprint, fillvalue=""))
+
+
+def cursor_of(saved: Cursor) -> Cursor:
+    """Have the stages that a cursor has seen act where it stands, if its release let a slice run on past them."""
+    if saved.start.sifted_in != UNSIFTED:
+        return saved
+    changes = tuple(change._replace(tick=saved.tick) for change in saved.changes)
+    return saved._replace(start=saved.start._replace(sifted_in=saved.start.filled_in), changes=changes)
 
 
 def settings_without_overflow(
