@@ -119,22 +119,22 @@ def test_any_global_batch_at_resume_drains_the_lanes_alike(corpus, size):
     assert {start[4] + offset for _, start, offset, _ in cursors} == {64 + 16 * size * 32 // 8}
 
 
-def test_a_change_of_packing_counts_what_it_passes_over(other):
-    data = dataset(other, steps=12, phases=[{"step": 4, "packing": "best_fit"}], bos=False)
+@pytest.mark.parametrize("lanes", [(1, 1), (4, 1)])
+def test_filters_act_at_their_step_deep_in_large_files(tmp_path, lanes):
+    for name in "abc":
+        padded = [{**record, "text": record["text"].ljust(400, "y")} for record in records(name, 3000)]
+        (tmp_path / f"{name}.jsonl.gz").write_bytes(gzip.compress("\n".join(map(json.dumps, padded)).encode(), 1))
+    phases = [{"step": 30, "where": [["site", "!=", 3]]}, {"step": 32, "exclude": "b.jsonl.gz"}]
+    given = {"packing": "greedy", "seq_len": 4096, "batch_size": 8, "steps": 60, "shuffle_mb": 1, "lanes": lanes}
+    data = dataset(tmp_path, phases=phases, **given)
     batches = list(data)
-    assert (
-        data.stats()["passed_over_tokens"] == sum(len(record["text"]) + 1 for record in records("b", 500)) - 4 * 2 * 64
-    )
-    assert all(row[0] == ord("b") for batch in batches[4:] for row in batch["input_ids"].tolist())
-
-
-def test_where_and_exclude_act_from_the_next_buffer(corpus):
-    phases = [{"step": 2, "where": [["site", "!=", 3]], "exclude": "shard-00000?.tar.zst"}]
-    data = dataset(corpus, packing="greedy", batch_size=8, steps=400, phases=phases, lanes=(1, 1))
-    late = list(data)[-150:]
-    assert {int(name[1:]) % 5 for name in names_in(global_rows([late]))} == {0, 1, 2, 4}
-    files = {segment.file[-14:-8] for batch in late[::30] for segment in data.trace(batch)}
-    assert min(files) >= "000010"
+    assert {int(name[1:]) % 5 for name in names_in(global_rows([batches[30:]]))} == {0, 1, 2, 4}
+    assert {name[0] for name in names_in(global_rows([batches[32:]]))} == {"a", "c"}
+    assert max(Counter(names_in(global_rows([batches]))).values()) == 1
+    for step in (30, 31, 32, 45):
+        resumed = dataset(tmp_path, phases=phases, **given)
+        resumed.load_state_dict(through_json(data.state_dict(batches[step])))
+        assert global_rows([resumed]) == global_rows([batches[step + 1 :]])
 
 
 def test_phases_that_cannot_work_are_refused(corpus):
@@ -163,7 +163,9 @@ def test_the_error_for_a_damaged_file_prints_the_phase_that_gets_past_it(tmp_pat
     rest = list(second)
     assert global_rows([[b for b in rest if b.step < len(batches)]]) == global_rows([batches[len(batches) // 2 + 1 :]])
     names = names_in(global_rows([batches[: len(batches) // 2 + 1] + rest]))
-    assert rest[-1].step == 259 and len(names) == len(set(names))
+    first_epoch = names[: len(set(names))]
+    assert rest[-1].step == 259 and len(first_epoch) == len(set(first_epoch))
+    assert sum(name[0] != "b" for name in first_epoch) == 8000
 
 
 def test_an_edit_that_a_begun_phase_overrides_is_refused_with_the_phase_to_add(corpus, other):

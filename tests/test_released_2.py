@@ -119,14 +119,43 @@ def scratch(tmp_path_factory):
     return folder
 
 
+# From these moments on, the release passed over text at a phase, or went on giving what a phase had filtered out.
+BEFORE_PHASES = ("start", "within a step", "another epoch")
+MENDED = {
+    "stages": (*BEFORE_PHASES, "two ranks"),
+    "stages of a mix": BEFORE_PHASES,
+    "excluded file": BEFORE_PHASES,
+    "longer best_fit rows": BEFORE_PHASES,
+}
+
+
 @pytest.mark.parametrize("name", streams(STORED))
 def test_a_released_state_resumes_the_same_stream(scratch, name):
     stored = json.loads((STORED / "released.json").read_text())[name]
     data = make(scratch, name)
-    assert next_digest(data) == stored["start"]["digest"]
-    for moment in stored.values():
+    assert (next_digest(data) == stored["start"]["digest"]) == (name not in MENDED)
+    for label, moment in stored.items():
         data.load_state_dict(moment["state"])
-        assert next_digest(data) == moment["digest"]
+        assert (next_digest(data) == moment["digest"]) == (label not in MENDED.get(name, ()))
+
+
+@pytest.mark.parametrize("name", MENDED)
+def test_a_released_state_from_before_a_phase_goes_on_as_its_run_now_would(scratch, name):
+    stored = json.loads((STORED / "released.json").read_text())[name]
+    data = make(scratch, name)
+    data.load_state_dict(stored["start"]["state"])
+    expected = next_digest(islice(data, 3, None))
+    data.load_state_dict(stored["within a step"]["state"])
+    assert next_digest(data) == expected
+
+
+def test_a_filter_that_a_released_state_has_seen_acts_where_that_state_stands(scratch):
+    state = json.loads((STORED / "released.json").read_text())["stages"]["two ranks"]["state"]
+    data = make(scratch, "stages")
+    data.load_state_dict(state)
+    segments = [segment for batch in list(islice(data, 8)) for segment in data.trace(batch)]
+    places = [(one.epoch, one.file, one.record, one.token_start) for one in segments]
+    assert len(places) == len(set(places)) and data.stats()["filtered_records"]
 
 
 def stateful_loader():

@@ -51,8 +51,8 @@ def test_the_run_survives_and_repeats_nothing(tmp_path):
     assert max(seen.values()) == 1 and {segment["source"] for segment in first_epoch} == set(paths)
     stats = json.loads((tmp_path / "stats.json").read_text())
     code = [segment for segment in first_epoch if segment["source"] == "code"]
-    assert len(code) + stats["sources"]["code"]["passed_over_documents"] == len(texts)
-    assert stats["sources"]["web"]["passed_over_documents"] > 0
+    assert code and stats["sources"]["code"]["passed_over_documents"] == 0
+    assert 0 < stats["sources"]["web"]["passed_over_documents"] < stats["sources"]["web"]["passed_over_tokens"]
 
 
 def segments_in(folder):

@@ -104,7 +104,8 @@ class Lanes:
             if not start.earlier:
                 start = start._replace(sifted_in=sifted_in)
             if any(part.is_lost for part in parts):
-                passed_over["passed_over_documents"] += sum(len(part.documents.documents) for part in parts)
+                for part in parts:
+                    passed_over.update(self._as_passed_over(part, recipe))
                 tick = max(tick, standing)
             else:
                 sieves = [sieve for part in parts for sieve in part.sieves]
@@ -123,6 +124,11 @@ class Lanes:
                 tick += length
                 yield Slice(start, packed, chunk.counts, int(chunk.sizes.sum()))
             course.now = sifted_in = course.number_at(tick)
+
+    def _as_passed_over(self, part: Shuffled, recipe: Recipe) -> Counter[str]:
+        documents = part.documents.documents
+        num_tokens = int(recipe.tokenize(documents, Counter())[0].offsets[-1]) if documents else 0
+        return Counter(passed_over_documents=len(documents), passed_over_tokens=num_tokens)
 
     def _sifted(self, parts: list[Shuffled], sieves: list[Sieve], stage: int) -> Unpacked:
         """Join slices, less what a stage filters out. This empties `parts`, so that nothing else holds their text."""
