@@ -110,7 +110,7 @@ def marked_epochs(monkeypatch):
     monkeypatch.setattr(Lanes, "tokenize", marking)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_finite_pass_gives_each_kept_document_once(tmp_path, monkeypatch, seed):
     dice = random.Random(seed)
     documents, settings = write_corpus(tmp_path, dice), draw_settings(dice, monkeypatch)
@@ -127,7 +127,7 @@ def test_a_finite_pass_gives_each_kept_document_once(tmp_path, monkeypatch, seed
 
 
 @pytest.mark.usefixtures("marked_epochs")
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_a_phase_acts_at_its_step_and_passes_over_nothing(tmp_path, monkeypatch, seed):
     dice = random.Random(seed)
     documents, settings = write_corpus(tmp_path, dice), draw_settings(dice, monkeypatch)

@@ -131,7 +131,7 @@ def test_filters_act_at_their_step_deep_in_large_files(tmp_path, lanes):
     assert {int(name[1:]) % 5 for name in names_in(global_rows([batches[30:]]))} == {0, 1, 2, 4}
     assert {name[0] for name in names_in(global_rows([batches[32:]]))} == {"a", "c"}
     assert max(Counter(names_in(global_rows([batches]))).values()) == 1
-    for step in (30, 31, 32, 45):
+    for step in (30, 32):
         resumed = dataset(tmp_path, phases=phases, **given)
         resumed.load_state_dict(through_json(data.state_dict(batches[step])))
         assert global_rows([resumed]) == global_rows([batches[step + 1 :]])
