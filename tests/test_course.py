@@ -169,3 +169,30 @@ def test_longer_rows_take_whole_what_would_have_been_truncated_and_no_cut_end():
     settings = {"packing": {"kind": "greedy", "overflow": "truncate"}, "phases": [{"step": 1, "seq_len": 7}]}
     data = dataset(texts, tokenizer=Numerals(), seq_len=4, batch_size=1, steps=2, shuffle=False, bos=False, **settings)
     assert [batch["input_ids"][0].tolist() for batch in data] == [[10, 11, 12, EOS], [20, 21, 22, 23, 24, 25, EOS]]
+
+
+@pytest.mark.usefixtures("marked_epochs")
+@pytest.mark.parametrize("packing", ["concat", "best_fit"])
+def test_a_file_that_is_gone_costs_only_the_slice_at_hand(tmp_path, monkeypatch, packing):
+    dice = random.Random(0)
+    documents, settings = write_corpus(tmp_path, dice), draw_settings(dice, monkeypatch)
+    for kind in (Packing, BestFit):
+        monkeypatch.setattr(kind, "slice_bytes", lambda *_: 700)
+    settings |= {"packing": packing, "lanes": (1, 1), "shuffle_mb": 1, "seq_len": 16, "steps": 30}
+    phases = [{"step": 5, "exclude": ["1.jsonl"]}, {"step": 8, "where": [["site", "!=", 2]]}]
+    first, second, third = (dataset(tmp_path, phases=own, **settings) for own in ([], phases, phases))
+    before = list(islice(first, 5 * 4))
+    (tmp_path / "1.jsonl").rename(tmp_path / "away")
+    second.load_state_dict(through_json(first.state_dict()))
+    after = list(second)
+    ids = [token for _, token in steps_and_ids(global_rows([before + after]))]
+    first_epoch = [token for token in ids if token < LATER_EPOCH]
+    assert len(first_epoch) == len(set(first_epoch))
+    kept = {token for one in documents if all(map(one.passes, phases)) for token in one.ids}
+    assert len(kept - set(first_epoch)) <= second.stats()["passed_over_tokens"] < len(kept) / 4
+    for step in (6, 9):  # first without the file, and then with it
+        done = 4 * (step - 5)
+        third.load_state_dict(through_json(second.state_dict(after[done - 1])))
+        assert global_rows([third]) == global_rows([after[done:]])
+        if step == 6:
+            (tmp_path / "away").rename(tmp_path / "1.jsonl")

@@ -12,6 +12,7 @@ from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import RawChunk, check_mostly_good
 from streampack.corpus.filters import Filters
 from streampack.corpus.stripes import WHOLE, Stripe
+from streampack.lanes.cursor import Layout
 from streampack.lanes.shared_unit import shared_chunks
 from streampack.lanes.sieve import Sieve, Taken
 from streampack.lanes.source import Source
@@ -78,6 +79,7 @@ class Filling:
             self._is_in_place = True
         self._filters = filters
         self.sieve = Sieve(source.documents, self._stripe, filters, self._reader)
+        self.layout: list[tuple[int, int]] = []
         is_first = not self.given
         most_bytes = buffer_bytes * _EVEN_GROUP_BUFFERS if source.units.is_even else buffer_bytes
         chunks: list[DocumentChunk] = []
@@ -87,6 +89,7 @@ class Filling:
             chunk = source.documents.of_chunk(raw, self._reader, self._stripe, filters)
             self.sieve.taken.setdefault(raw.unit, Taken(self._given[place], [])).origins.append(chunk.origins)
             self._given[place] += 1
+            self.layout.append((place, len(chunk.documents)))
             chunks.append(chunk)
             num_bytes += int(chunk.sizes.sum())
             if source.config.on_error == "skip":
@@ -98,6 +101,29 @@ class Filling:
         is_whole_corpus = len(self._units) == len(source.units) and self._stripe == WHOLE and not any(self._passed)
         check_mostly_good(self._seen, source.description, least_bad=1 if is_whole_corpus else 10)
         return DocumentChunk.join(chunks) if chunks or is_first else None
+
+    def refill(self, given: tuple[int, ...], layout: Layout, filters: Filters, later: Filters) -> DocumentChunk:
+        """Fill a buffer as it was laid out, with empty documents for those of the files that `later` excludes."""
+        documents = self._source.documents
+        sieve = Sieve(documents, self._stripe, filters, self._reader)
+        passed = list(given or (0,) * len(self._units))
+        opened = {
+            place: islice(documents.chunks(self._units[place], self._reader), passed[place], None)
+            for place in dict(layout.chunks)
+            if not later.excludes(documents.units.find(self._units[place])[0].name)
+        }
+        chunks = []
+        for place, size in layout.chunks:
+            if place in opened:
+                chunks.append(documents.of_chunk(next(opened[place]), self._reader, self._stripe, filters))
+                sieve.taken.setdefault(self._units[place], Taken(passed[place], [])).origins.append(chunks[-1].origins)
+            else:
+                zeros = np.zeros(size, np.int64)
+                chunks.append(DocumentChunk([b""] * size, zeros, zeros, Counter()))
+            passed[place] += 1
+        self.begin(tuple(passed), later)
+        self.sieve = sieve
+        return DocumentChunk.join(chunks)
 
 
 def shuffle(buffer: DocumentChunk, key: int) -> DocumentChunk:

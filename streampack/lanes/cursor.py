@@ -5,6 +5,7 @@ from typing import NamedTuple
 from streampack.config.schema import Natural
 
 UNSIFTED = -1
+REST = -1  # the number of the slice that holds what follows a lost slice in its buffer
 
 
 class Change(NamedTuple):
@@ -12,6 +13,14 @@ class Change(NamedTuple):
 
     stage: int
     tick: int
+
+
+class Layout(NamedTuple):
+    """A layout is enough to shuffle a buffer as before when one of its files can no longer be read."""
+
+    chunks: tuple[tuple[int, int], ...]  # each one's unit, by its place in the group, and its number of documents
+    start: int  # of the slice, among the shuffled documents
+    stop: int
 
 
 class SliceStart(NamedTuple):
@@ -27,6 +36,7 @@ class SliceStart(NamedTuple):
     packed_in: int = 0  # the stage that it was packed in
     sifted_in: int = UNSIFTED  # the stage whose filters its documents had passed when they were first packed
     earlier: tuple[Change, ...] = ()  # if it is what stages left over: the stage and tick of each earlier packing
+    layout: Layout | None = None  # kept only where a source has few lanes, so that a buffer is much of it
 
 
 class Cursor(NamedTuple):

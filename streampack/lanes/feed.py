@@ -1,9 +1,11 @@
 """A feed is the first half of a lane: it reads units into buffers, and shuffles each buffer into slices."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from itertools import count, islice
 from typing import NamedTuple
+
+import numpy as np
 
 from streampack.core import keyed
 from streampack.corpus import DocumentChunk
@@ -11,14 +13,16 @@ from streampack.corpus.filters import Filters
 from streampack.errors import StreampackError
 from streampack.lanes import buffers
 from streampack.lanes.buffers import Filling
-from streampack.lanes.cursor import SliceStart
+from streampack.lanes.cursor import REST, Layout, SliceStart
 from streampack.lanes.deal import Deal
 from streampack.lanes.grid import Grid
-from streampack.lanes.leftover import Rests
+from streampack.lanes.leftover import Rests, Unpacked
 from streampack.lanes.sieve import Sieve
 from streampack.lanes.source import Source
 from streampack.lanes.stages import Course, StageAt
 from streampack.storage import Reader
+
+_MOST_LAYOUT_CHUNKS = 160  # over all of a source's lanes, so that a state stays small
 
 
 class _Group(NamedTuple):
@@ -78,17 +82,48 @@ class Feed:
                 buffer, is_lost = self._fill(group.filling, stage, course, reader)
                 if buffer is None:
                     break
-                if is_lost:
+                key = keyed.key(self.key, lane, *here)
+                is_wanted_in_part = here == wanted and (is_lost or start.slice == REST)
+                if is_wanted_in_part and (saved := self._salvaged(group.filling, start, key, course)):
+                    yield from saved
+                elif is_lost:
                     yield Shuffled(SliceStart(*here), buffer, [], {}, is_lost)
                 elif here >= wanted:  # a version 1 cursor does not count chunks, so its group is read from the start
                     first = 0 if here > wanted else start.slice
-                    pending = self.slices_of(buffer, keyed.key(self.key, lane, *here), first)
-                    buffer.documents.clear()  # so that each slice's text is freed once it is tokenized
-                    while pending:
-                        index, documents = pending.popleft()
-                        yield Shuffled(SliceStart(*here, index, 0, given, stage), documents, [group.filling.sieve], {})
+                    yield from self._cut(buffer, SliceStart(*here, first, 0, given, stage), key, group.filling)
                 if group.filling.has_ended:
                     break
+
+    def _cut(self, buffer: DocumentChunk, first: SliceStart, key: int, filling: Filling) -> Iterator[Shuffled]:
+        pending = self.slices_of(buffer, key, first.slice)
+        stop = len(buffer.documents) - sum(len(documents.documents) for _, documents in pending)
+        buffer.documents.clear()  # so that each slice's text is freed once it is tokenized
+        has_layout = not self.epochs and len(filling.layout) * self.grid.num_lanes <= _MOST_LAYOUT_CHUNKS
+        while pending:
+            index, documents = pending.popleft()
+            start, stop = stop, stop + len(documents.documents)
+            layout = Layout(tuple(filling.layout), start, stop) if has_layout else None
+            yield Shuffled(first._replace(slice=index, layout=layout), documents, [filling.sieve], {})
+
+    def _salvaged(self, filling: Filling, start: SliceStart, key: int, course: Course) -> list[Shuffled]:
+        """Give up only the slice at hand of a lost buffer, and keep the rest as one slice. This needs its layout."""
+        if start.layout is None:
+            return []
+        stage = start.sifted_in if start.slice == REST else course.standing_in
+        filters, later = self.stage_at(start.filled_in).filters, self.stage_at(stage).filters
+        try:
+            buffer = filling.refill(start.chunks, start.layout, filters, later)
+        except StreampackError as error:
+            if error.unreadable and self.stage_at(course.last).filters.excludes(error.unreadable):
+                return []
+            raise
+        whole = Unpacked(buffers.shuffle(buffer, key) if self.key is not None else buffer, {})
+        places, is_read = np.arange(len(buffer.documents)), whole.chunk.sizes > 0
+        is_rest = places >= start.layout.stop
+        lost = whole.only(is_read & ~is_rest & (places >= start.layout.start), Counter()).chunk
+        rest = whole.only(is_read & is_rest, Counter()).chunk
+        kept = Shuffled(start._replace(slice=REST, earlier=()), rest, [filling.sieve], {})
+        return [kept] if start.slice == REST else [Shuffled(start, lost, [], {}, is_lost=True), kept]
 
     def _fill(self, filling: Filling, stage: int, course: Course, reader: Reader) -> tuple[DocumentChunk | None, bool]:
         """Fill the next buffer, and tell whether it is lost.

@@ -20,7 +20,7 @@ from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import nothing_kept
 from streampack.errors import DataError
 from streampack.lanes.choice import LEAST_SLICE_ROWS, rows_bytes
-from streampack.lanes.cursor import Change, SliceStart
+from streampack.lanes.cursor import REST, Change, SliceStart
 from streampack.lanes.feed import Feed, Shuffled
 from streampack.lanes.grid import Grid
 from streampack.lanes.leftover import Rests, Unpacked, document_edges, left_after, numbered, without_given
@@ -78,7 +78,7 @@ class Lanes:
         self, lane: int, start: SliceStart, reader: Reader, changes: Sequence[Change] = (), tick: int = 0
     ) -> Iterator[Slice]:
         """Give the packed slices of a lane that stands at `tick`, from `start` on. Remote reads begin at once."""
-        course = Course(self.stage_at, start, changes)
+        course = Course(self.stage_at, start, changes, tick)
         slices = self._packed(self.feed.slices(lane, start, course, reader), start, tick, course, reader)
         return slices if self.epochs else self._never_idle(slices, course, reader)
 
@@ -101,6 +101,8 @@ class Lanes:
             if not parts:
                 return
             start = parts[0].start._replace(tick=tick, packed_in=course.now)
+            if parts[1:]:  # a layout describes one slice
+                start = start._replace(layout=start.layout if start.slice == REST else None)
             if not start.earlier:
                 start = start._replace(sifted_in=sifted_in)
             if any(part.is_lost for part in parts):

@@ -26,12 +26,13 @@ StageAt = Callable[[int], Stage]  # by the step
 class Course:
     """A course lists the stages of one lane, from some slice on."""
 
-    def __init__(self, stage_at: StageAt, start: SliceStart, changes: Sequence[Change]) -> None:
+    def __init__(self, stage_at: StageAt, start: SliceStart, changes: Sequence[Change], standing: int) -> None:
         self._stage_at = stage_at
         own = [*start.earlier, Change(start.packed_in, start.tick)]
         self._changes = [*own, *(one for one in changes if one.stage > start.packed_in)]
         first_stage, self.first_tick = own[0]
         self.now = self.number_at(self.first_tick)  # that of the slice that is being made
+        self.standing_in = self.number_at(max(standing, self.first_tick))
         self.first_filled_in = start.filled_in if self.now == first_stage else self.now
 
     def number_at(self, tick: int) -> int:

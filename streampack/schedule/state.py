@@ -91,7 +91,8 @@ def decode(given: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> State:
     for name, source in first.sources.items():
         cursors = [cursor for state in states for cursor in state.sources[name].cursors or []]
         if source.cursors is not None:
-            source.cursors = list({cursor.lane: cursor for cursor in sorted(cursors)}.values())
+            cursors.sort(key=lambda cursor: (cursor.lane, cursor.start.tick, cursor.start.layout is not None))
+            source.cursors = list({cursor.lane: cursor for cursor in cursors}.values())
     return first
 
 
