@@ -14,7 +14,7 @@ import pytest
 from helpers import checksum, dataset, documents, free_port, make_shards
 from servers import FAULTS, FaultServer
 
-from streampack import StorageError
+from streampack import ConfigError, StorageError
 from streampack.core import failures, retry
 from streampack.storage import Store
 from streampack.storage.cache import Cache
@@ -90,6 +90,14 @@ def test_a_start_on_shards_reads_the_manifest_and_nothing_else(files):
     with FaultServer(files) as server:
         dataset(f"{server.url}/shards", **SHAPE)
     assert {path for _, path in server.requests} == {"/shards/manifest.json"}
+
+
+def test_remote_shards_that_spell_special_tokens_are_refused_before_the_first_batch(tmp_path):
+    shards = make_shards(tmp_path, [f"<bos>{number}<eos>" for number in range(400)])
+    with FaultServer(shards) as server:
+        with pytest.raises(ConfigError, match="special_tokens"):
+            next(iter(dataset(server.url, steps=2)))
+        assert len(list(dataset(server.url, steps=2, special_tokens="keep"))) == 2
 
 
 def test_eight_ranks_fetch_what_one_does(large_shards):

@@ -218,7 +218,7 @@ def test_an_index_of_many_remote_files_costs_no_request_for_any(tmp_path):
     with FaultServer(tmp_path) as server:
         cli("index", f"{server.url}/{{0..99}}.jsonl", "--output", tmp_path / "web.index.json")
         server.requests.clear()
-        data = dataset(f"{server.url}/web.index.json", steps=2, special_tokens="text")  # else it is sampled
+        data = dataset(f"{server.url}/web.index.json", steps=2)
         assert len(server.requests) == 2  # its size, and itself
         assert global_rows([data]) == global_rows([dataset(f"{server.url}/{{0..99}}.jsonl", steps=2)])
 

@@ -28,6 +28,7 @@ from streampack.lanes.recipe import Recipe
 from streampack.lanes.sieve import Sieve
 from streampack.lanes.source import Source
 from streampack.lanes.stages import Course, StageAt
+from streampack.lanes.unasked import check_first_slice
 from streampack.packing.base import PackContext, Packed, TooLong
 from streampack.storage import Reader
 
@@ -157,6 +158,8 @@ class Lanes:
     def pack(self, chunk: DocumentChunk, start: SliceStart, recipe: Recipe, reader: Reader, rests: Rests) -> Packed:
         if not chunk.documents:
             return np.empty(0)
+        if start.tick == 0:
+            check_first_slice(self.source, chunk.documents)
         tokens, owners = reader.timed("tokenize", self.tokenize, chunk, recipe, start.epoch)
         tokens, owners = without_given(tokens, owners, rests, recipe.spec)
         try:

@@ -1,7 +1,7 @@
 """An opened source holds its settings and its documents."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from streampack.errors import ConfigError
 from streampack.formats import Format
 from streampack.formats.base import Vocabulary
 from streampack.formats.memory import SYNTHETIC, Synthetic
+from streampack.formats.shard import Shard
 from streampack.lanes.recipe import Recipe
 from streampack.storage import Reader
 from streampack.tokenize.base import usual_roles
@@ -81,6 +82,11 @@ class Source:
     @property
     def units(self) -> Units:
         return self.documents.units
+
+    @cached_property
+    def opens_unread(self) -> bool:
+        """This is true for remote shards and remote files of an index, which no rank reads until its lanes do."""
+        return all(one.is_remote and (one.pin is not None or isinstance(one, Shard)) for one in self.units.inputs)
 
     @property
     def extent(self) -> tuple[int, int]:

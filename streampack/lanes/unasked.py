@@ -1,4 +1,7 @@
-"""Refuse a source on which a default would change what is learnt, until a setting says what is meant."""
+"""Refuse a source on which a default would change what is learnt, until a setting says what is meant.
+
+Every rank judges the same sample. A source that opens unread is judged by what each lane reads first instead.
+"""
 
 import logging
 from collections import Counter
@@ -27,7 +30,7 @@ _MOST_LOST_SHARE = 1 / 20
 
 def check_defaults(source: Source, recipes: list[Recipe], filters: Filters, label: str, reader: Reader) -> str:
     """Raise ConfigError if `special_tokens` or `overflow` must be set. Return a note on any smaller loss."""
-    checks_spelling = source.config.special_tokens is None
+    checks_spelling = source.config.special_tokens is None and not source.opens_unread
     truncating = [recipe for recipe in recipes if recipe.truncates_unasked]
     if not checks_spelling and not truncating:
         return ""
@@ -40,10 +43,18 @@ def check_defaults(source: Source, recipes: list[Recipe], filters: Filters, labe
     return _check_truncation(recipe, recipe.tokenize(documents, Counter())[0], label)
 
 
+def check_first_slice(source: Source, documents: list[bytes]) -> None:
+    """Judge the spelling of a source that was not sampled, by the first documents that a lane reads of it."""
+    if source.config.special_tokens is None and source.opens_unread:
+        _refuse_spelled_controls(source.recipe, documents, source.description)
+
+
 def _refuse_spelled_controls(recipe: Recipe, documents: list[bytes], label: str) -> None:
     pattern = keeping_controls(recipe.tokenizer).pattern
     found = [names for document in documents if type(document) is bytes and (names := pattern.findall(document))]
-    if 2 * len(found) <= len(documents) or sum(map(len, found)) <= _STRAY_MENTIONS:
+    # One text may be a whole corpus with separators. One conversation is only what somebody typed.
+    num_mentions = len(found) if recipe.is_chat else sum(map(len, found))
+    if 2 * len(found) <= len(documents) or num_mentions <= _STRAY_MENTIONS:
         return
     commonest = Counter(name for names in found for name in names).most_common(3)
     remedy = 'Set special_tokens="keep" to read them as those tokens'
