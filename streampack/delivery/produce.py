@@ -103,7 +103,7 @@ class Producer:
     def _reads(self, plan: StepPlan) -> list[_Read]:
         strides = self._stream.schedule.strides_at(plan.step)
         places_by_cell = plan.places_by_cell()
-        needed = set(plan.cells[plan.is_own].tolist())
+        needed = set(plan.cells[plan.is_own].tolist()) | self._stream.schedule.followed_cells(plan)
         reads = []
         for cell in self._cells:
             if cell not in needed:

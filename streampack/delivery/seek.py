@@ -33,6 +33,7 @@ def first_step(stream: Stream) -> list[Delivery]:
     step, end_step = stream.start.step, stream.schedule.end_step
     if step >= end_step or stream.timeline.is_skipped(step):
         raise StateError(f"step {step:,} is in `skip_steps`, or past the last of the stream's {end_step:,}")
+    stream.setup.check_batch_sizes(stream.timeline, step)
     one_step = copy(stream)
     one_step.schedule = replace_field(stream.schedule, end_step=step + 1)
     with threads.running(one_step, stream.topology.threads) as produced:

@@ -1,4 +1,4 @@
-"""Choose a source's grid, from the corpus and the global batch size alone.
+"""Choose a source's grid, from the corpus and the largest planned global batch alone.
 
 More lanes let more processes work without repeating each other's work, but each needs enough units for a
 fair share and a good shuffle. Where a run needs more lanes than that allows, they share units in stripes.
@@ -38,7 +38,7 @@ def choose_grid(
 ) -> Grid:
     """Choose a source's grid. `weight` is the source's share of a mix, and so of the buffers' memory."""
     packing, units = source.recipe.packing, source.units
-    size = gcd(*batch_sizes) if packing.needs_fixed_batch else batch_sizes[0]
+    size = gcd(*batch_sizes) if packing.needs_fixed_batch else max(batch_sizes)
     allowance = min(1, weight * _FEW_SOURCES) if num_sources > _FEW_SOURCES else 1  # of what a lone source holds
     slice_bytes = packing.slice_bytes(source.recipe.spec)
     least_slice_bytes = _LEAST_SLICE_BYTES if packing.suits_any_seq_len else rows_bytes(source.recipe, LEAST_SLICE_ROWS)
@@ -50,7 +50,7 @@ def choose_grid(
         columns, depth = _one_lane_a_slot(config, units, size)
     elif config.lanes:
         columns, depth = config.lanes
-        stripes = _stripes_as_given(config, units, size, evenness)
+        stripes = _stripes_as_given(config, units, [size] if packing.needs_fixed_batch else batch_sizes, evenness)
     elif config.shuffle:
         most_lanes = _USUAL_COLUMNS * allowance if allowance < 1 else size * max(_DEPTHS)
         if config.shuffle_mb:
@@ -75,12 +75,12 @@ def _one_lane_a_slot(config: Config, units: Units, size: int) -> tuple[int, int]
     return size, 1
 
 
-def _stripes_as_given(config: Config, units: Units, size: int, evenness: Evenness) -> int:
+def _stripes_as_given(config: Config, units: Units, sizes: list[int], evenness: Evenness) -> int:
     assert config.lanes
     columns, depth = config.lanes
     num_lanes = columns * depth
-    if size % columns:
-        raise ConfigError(f"lanes={config.lanes}: G must divide the global batch size ({size})")
+    if all(size % columns for size in sizes):
+        raise ConfigError(f"lanes={config.lanes}: G must divide the global batch size ({max(sizes)})")
     if not config.shuffle and num_lanes > len(units):
         raise ConfigError(f"lanes={config.lanes}: in file order, G x D must not exceed the {len(units):,} units")
     if not config.shuffle or (units.text_bytes <= SMALL_BYTES and num_lanes <= len(units)):

@@ -48,7 +48,7 @@ class Deal:
         self._num_units = len(units)
         self._sizes = units.sizes
         self._stripes = grid.stripes
-        self._num_hands = grid.num_lanes // grid.stripes
+        self._num_hands = grid.num_hands
         self._buffer_bytes = buffer_bytes = grid.buffer_bytes * min(grid.stripes, _MOST_WIDENING)
         self._key = key
         mean_bytes = max(1, units.text_bytes / len(units))

@@ -22,6 +22,10 @@ class Grid(msgspec.Struct, frozen=True, array_like=True):
     def num_lanes(self) -> int:
         return self.columns * self.depth
 
+    @property
+    def num_hands(self) -> int:
+        return self.num_lanes // self.stripes
+
 
 def sharing(columns: int, world_size: int) -> float:
     """Give the mean number of ranks that run a lane, which is the factor by which work is repeated."""

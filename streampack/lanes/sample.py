@@ -13,7 +13,7 @@ from streampack.storage import Reader
 
 CAREFUL_BYTES = 32 << 20
 QUICK_BYTES = 2 << 20
-_LEAST_UNIT_BYTES = 1 << 20  # of a file that is read in part, for its share of the stored bytes to be known well
+LEAST_UNIT_BYTES = 1 << 20  # of a file that is read in part, for its share of the stored bytes to be known well
 _SAMPLED_UNITS = 32
 RECORD_BYTES = 100  # what a record counts for, so that a strict filter too ends the sample
 
@@ -44,7 +44,7 @@ def size_of(source: Source, num_bytes: int, reader: Reader) -> Size:
 def sample(source: Source, key: int, num_bytes: int, reader: Reader) -> tuple[DocumentChunk, float]:
     """Give the documents of some random units, and the share of the source that they stand for."""
     units = source.units
-    most_unit_bytes = max(_LEAST_UNIT_BYTES, num_bytes / min(_SAMPLED_UNITS, len(units)))
+    most_unit_bytes = max(LEAST_UNIT_BYTES, num_bytes / min(_SAMPLED_UNITS, len(units)))
     chunks: list[DocumentChunk] = []
     share = 0.0
     total_bytes = 0

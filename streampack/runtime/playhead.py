@@ -158,6 +158,7 @@ class Playhead:
 
     def _batches(self, progress: Progress, producing: Producing, turn: Turn | None) -> Generator[Batch]:
         stream = progress.stream
+        self.setup.check_batch_sizes(stream.timeline, stream.start.step)
         self.setup.check_phases(stream.start)
         with ExitStack() as running:
             if self.held:

@@ -6,19 +6,47 @@ ended takes over rows from others.
 
 Where the columns do not divide B, the lanes keep their order along the slots, and those that a slot straddles
 take it in rotation. So all drain at the same rate, and a rank needs no lane that it did not have.
+
+In a widening, the lanes keep that order but have unequal widths, so a rank may *borrow* lanes of the ranks beside it.
 """
 
+from collections.abc import Sequence
 from math import gcd
+from typing import NamedTuple
 
 import numpy as np
 
+from streampack.core import keyed
 from streampack.core.tokens import divide_up, offsets_of
+
+_TURNS = 1 << 16  # into which a slot is divided among the lanes that straddle it
+
+
+class Widening(NamedTuple):
+    """In the steps from `start` to `stop`, a source's lanes fill slots in proportion to their `widths`."""
+
+    source: int
+    start: int
+    stop: int
+    widths: np.ndarray
+
+    def lanes_at(self, points: np.ndarray, num_points: int) -> np.ndarray:
+        """Find the lane at each of some evenly spaced points along the slots."""
+        edges = np.cumsum(self.widths)
+        return np.asarray(edges.searchsorted(points * edges[-1] // num_points, "right"))
+
+    def lanes_of_share(self, share: int, num_shares: int) -> list[int]:
+        total = int(self.widths.sum())
+        points = np.array([total * share // num_shares, divide_up(total * (share + 1), num_shares) - 1])
+        first, last = self.lanes_at(points, total).tolist()
+        return [lane for lane in range(first, last + 1) if self.widths[lane]]
 
 
 class Cells:
     """This numbers the cells of all sources, given the columns and the depth of each source's grid."""
 
-    def __init__(self, grids: list[tuple[int, int]]) -> None:
+    def __init__(self, grids: list[tuple[int, int]], widenings: Sequence[Widening] = ()) -> None:
+        self.widenings = widenings
         self.columns, self.depths = np.array(grids).T
         self._firsts = offsets_of(self.columns * self.depths)  # each grid's first cell
         self.sources = np.repeat(np.arange(len(grids)), self.columns * self.depths)  # of each cell
@@ -41,6 +69,12 @@ class Cells:
             period = num_lanes // np.gcd(num_lanes, size)
             in_rotation = (slots * period + steps[:, None] % period) * num_lanes // (size * period)
             lanes = np.where(size % self.columns[sources], in_rotation, lanes)
+        for widening in self.widenings:
+            is_during = (widening.start <= steps) & (steps < widening.stop)
+            if is_during.any():
+                turns = (keyed.spread(0, steps) * _TURNS).astype(np.int64)
+                widened = widening.lanes_at(slots * _TURNS + turns[:, None], size * _TURNS)
+                lanes = np.where(is_during[:, None] & (sources == widening.source), widened, lanes)
         return np.asarray(self._firsts[sources] + lanes)
 
     def rows_given(self, first_step: int, stop_step: int, size: int) -> np.ndarray:
@@ -64,9 +98,21 @@ class Cells:
         low, high = self._column_range(share, num_shares)
         firsts = (self._firsts[:-1] + low * self.depths).tolist()
         stops = (self._firsts[:-1] + high * self.depths).tolist()
-        return [cell for first, stop in zip(firsts, stops, strict=True) for cell in range(first, stop)]
+        usual = [cell for first, stop in zip(firsts, stops, strict=True) for cell in range(first, stop)]
+        return sorted({*usual, *self.widened(share, num_shares)})
+
+    def widened(self, share: int, num_shares: int, from_step: int = 0) -> set[int]:
+        """Find the cells that fill a share in the widenings which start at this step or later."""
+        return {
+            int(self._firsts[widening.source]) + lane
+            for widening in self.widenings
+            if widening.start >= from_step
+            for lane in widening.lanes_of_share(share, num_shares)
+        }
 
     def slots_around(self, share: int, num_shares: int, size: int) -> np.ndarray:
         """List all the slots that a share's cells fill, some of which may be in the shares beside it."""
+        if self.widenings:
+            return np.arange(size)
         low, high = self._column_range(share, num_shares)
         return np.arange((low * size // self.columns).min(), divide_up(high * size, self.columns).max())

@@ -1,6 +1,7 @@
 """Take up a saved state, if it is a state of this stream."""
 
 import json
+import logging
 
 from msgspec.structs import replace
 
@@ -12,6 +13,8 @@ from streampack.schedule.setup import Setup
 from streampack.schedule.state import SourceState, State
 from streampack.schedule.timeline import Timeline
 from streampack.schedule.windows import require_same_window
+
+log = logging.getLogger("streampack")
 
 _READABLE = (fingerprints.SEED, fingerprints.SHUFFLE, fingerprints.SEQ_LEN)  # the others are digests
 
@@ -32,13 +35,32 @@ def resumed(setup: Setup, state: State) -> State:
     sources = _resumed_sources(setup, state, timeline)
     _refuse_overridden_edits(setup, state, timeline, [name for name in sources if name not in state.sources])
     shapes = timeline.shapes_until(state.step)
-    return replace(
+    _log_lanes_of_ramp(setup, sources, timeline)
+    state = replace(
         state,
         shapes=shapes,
         settings=ours,
         sources=sources,
         overridden=setup.overridden(timeline, state.steps_begun),
         skip_steps=timeline.skips,
+    )
+    return setup.with_widths(state)
+
+
+def _log_lanes_of_ramp(setup: Setup, sources: dict[str, SourceState], timeline: Timeline) -> None:
+    """Say how to repeat a run whose lanes were chosen before its largest batch was planned."""
+    if setup.topology.rank or not any(phase.global_batch_size for _, phase in timeline.phases):
+        return
+    saved = [sources[source.name].grid for source in setup.sources]
+    anew = [setup.unstarted(source, timeline).grid for source in setup.sources]
+    theirs, ours = ([(grid.columns, grid.depth) for grid in grids] for grids in (saved, anew))
+    if theirs == ours:
+        return
+    remedy = f"add lanes={theirs[0]}" if len(set(theirs)) == 1 else "load a state that this run saved at step 0"
+    log.warning(
+        "this run keeps the lanes that it began with. Run anew, these settings would choose others for their largest "
+        "global batch, and so give other steps. To get the same ones, %s",
+        remedy,
     )
 
 
@@ -81,6 +103,12 @@ def _check_position(setup: Setup, state: State, timeline: Timeline) -> None:
             f"the state is from the last steps of a pass with epochs={state.bound_epochs}, whose order is "
             "its own. Resume with that setting; for another pass, call `set_epoch`."
         )
+    is_widened = any(one.step < state.steps_begun for source in state.sources.values() for one in source.widths)
+    if config.epochs and is_widened:
+        raise StateError(
+            "the state is of an endless stream whose lanes drained at unequal rates, which a pass by `epochs` "
+            "cannot follow. Resume with `steps` or `num_tokens`."
+        )
     if config.packing.needs_fixed_batch and was.global_batch_size != now.global_batch_size:
         raise StateError(f"this packing needs the state's global_batch_size, {was.global_batch_size}")
     is_new_length = was.seq_len != now.seq_len and state.step not in (0, *timeline.stages)
@@ -108,7 +136,7 @@ def _resumed_sources(setup: Setup, state: State, timeline: Timeline) -> dict[str
     for source in setup.sources:
         saved = sources.get(source.name) or _take_renamed(setup, source, sources)
         if saved is None:
-            sources[source.name] = setup.unstarted(source, timeline, state.step)
+            sources[source.name] = setup.unstarted(source, timeline)
             num_added += 1
         else:
             sources[source.name] = _resumed_source(setup, source, saved)

@@ -24,6 +24,7 @@ from streampack.schedule.stages import Recipes, Stages
 from streampack.schedule.state import SourceState, State
 from streampack.schedule.steps import Topology
 from streampack.schedule.timeline import StepShape, Timeline, filters_of
+from streampack.schedule.widths import planned_widths
 from streampack.storage import Reader
 from streampack.storage.cache import Cache
 
@@ -42,7 +43,7 @@ class Setup:
         sources = config.sources()
         self.weights = {name: source.weight for name, source in sources.items()}
         first = self._first_timeline()
-        self.check_batch_sizes(first, 0)
+        self.check_batch_sizes(first, first.shapes[-1].step)  # a state may be loaded in which a ramp is over
         self._counts: dict[str, list[count.LaneCount]] = {}
         self._grids: dict[tuple[object, ...], Grid] = {}
         self.tokenizer = tokenizer_of(config)
@@ -190,29 +191,47 @@ class Setup:
             shape = like.shapes[-1]._replace(step=0)
         state = State(epoch=epoch, shapes=[shape], settings={}, sources={})
         timeline = self.timeline(state)
-        return replace(
+        state = replace(
             state,
             shapes=timeline.shapes_until(0),
             settings=self.fingerprint(timeline, 0, 0),
-            sources={source.name: self.unstarted(source, timeline, 0) for source in self.sources},
+            sources={source.name: self.unstarted(source, timeline) for source in self.sources},
             skip_steps=timeline.skips,
         )
+        return self.with_widths(state)
 
-    def unstarted(self, source: Source, timeline: Timeline, step: int) -> SourceState:
-        """Make the state of a source that joins the stream at this step."""
-        weight = 1.0
-        if not self.config.epochs:
-            weight = float(timeline.largest_weights()[timeline.source_names.index(source.name)])
-        sizes = [shape.global_batch_size for shape in timeline.shapes_from(step)]
-        key = (source.name, weight, *sizes)
+    def with_widths(self, state: State) -> State:
+        """Give a state the widths of the stages that have not begun. A finite pass needs none, since it counts."""
+        timeline, sources = self.timeline(state), dict(state.sources)
+        with self.reader() as reader:
+            for lanes in self.lanes(state):
+                saved = sources[lanes.source.name]
+                widths = [one for one in saved.widths if one.step < state.steps_begun]
+                if not self.config.epochs:
+                    widths = planned_widths(lanes, timeline, widths, state.steps_begun, reader)
+                sources[lanes.source.name] = replace(saved, widths=widths)
+        return replace(state, sources=sources)
+
+    def unstarted(self, source: Source, timeline: Timeline) -> SourceState:
+        """Make the state of a source that has given nothing yet."""
+        key = (source.name, *(shape.global_batch_size for shape in timeline.shapes))
         if key not in self._grids:
-            with self.reader() as reader:
-                grid = choose_grid(self.config, source, sizes, weight, len(self.sources), reader)
-            has_twin = sum(other.units.fingerprint == source.units.fingerprint for other in self.sources) > 1
-            self._grids[key] = replace(grid, salt=source.name) if has_twin else grid
+            self._grids[key] = self._grid(source, timeline)
         return SourceState(list(source.fingerprint.values()), self._grids[key], None, source.extent)
 
+    def _grid(self, source: Source, timeline: Timeline) -> Grid:
+        """Choose a source's grid. No later weight counts, nor any source that has none at first."""
+        weights = [1.0] * len(self.sources) if self.config.epochs else timeline.opening_weights().tolist()
+        others = [other for other, weight in zip(self.sources, weights, strict=True) if weight and other is not source]
+        own_weight = weights[timeline.source_names.index(source.name)]
+        sizes = [shape.global_batch_size for shape in timeline.shapes]
+        with self.reader() as reader:
+            grid = choose_grid(self.config, source, sizes, own_weight or 1 / (len(others) + 1), len(others) + 1, reader)
+        has_twin = any(other.units.fingerprint == source.units.fingerprint for other in others)
+        return replace(grid, salt=source.name) if has_twin or not own_weight else grid
+
     def check_batch_sizes(self, timeline: Timeline, step: int) -> None:
+        """Raise ConfigError if the ranks cannot share out some global batch from this step on."""
         batch_size, world_size = self.topology.batch_size, self.topology.world_size
         for shape in timeline.shapes_from(step):
             size = shape.global_batch_size

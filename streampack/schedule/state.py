@@ -1,7 +1,7 @@
 """A state holds the position, what fixes the order, and a cursor for each lane. See docs/internals/formats.md."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
@@ -25,13 +25,22 @@ class StateDict(TypedDict):
     stream: str  # one string under a fixed key, which is what survives torch.distributed.checkpoint
 
 
-class SourceState(msgspec.Struct, array_like=True):
+class Widths(NamedTuple):
+    """From `step` until their source has given `until_tokens`, its hands fill slots in these proportions."""
+
+    step: Natural
+    until_tokens: Natural
+    hands: list[Natural]
+
+
+class SourceState(msgspec.Struct, array_like=True, omit_defaults=True):
     """This holds what fixes one source's rows, and where its lanes stand."""
 
     fingerprint: list[str]
     grid: Grid
     cursors: list[Cursor] | None  # None where no lane has started
     extent: tuple[int, int] | None = None  # its files and their bytes
+    widths: list[Widths] = []
 
     @property
     def required_fingerprint(self) -> list[str]:

@@ -111,6 +111,11 @@ class Schedule:
             rows -= self.rows_done
         return rows // self.topology.batch_size
 
+    def followed_cells(self, plan: StepPlan) -> set[int]:
+        """Find the cells that a later widening will give this rank. It keeps up with them, so as not to stall then."""
+        later = self.cells.widened(self.topology.rank, self.topology.world_size, plan.stop_step)
+        return later & set(plan.cells.ravel().tolist()) if later and plan.is_own.any() else set()
+
     def plans(self, turn: Turn | None = None) -> Iterator[StepPlan]:
         step, ticks = cursor_step(self.timeline, self.first_step), self.first_ticks
         most_steps = 1

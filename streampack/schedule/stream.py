@@ -14,6 +14,7 @@ from streampack.schedule.finite import Pass, Strides, TickRange
 from streampack.schedule.setup import Setup
 from streampack.schedule.state import State
 from streampack.schedule.steps import Schedule, StepPlan
+from streampack.schedule.widths import widenings
 from streampack.schedule.windows import cursor_step, open_window
 
 
@@ -36,7 +37,9 @@ class Stream:
             self.first_starts = dict.fromkeys(cells.of_share(topology.rank, topology.world_size), SliceStart())
             first_ticks = self.finite.ticks(cursor_step(self.timeline, start.step))
         else:
-            cells = Cells([(lanes.grid.columns, lanes.grid.depth) for lanes in self.lanes])
+            planned = widenings([start.sources[source.name] for source in setup.sources], self.timeline)
+            ahead = [one for one in planned if one.stop > cursor_step(self.timeline, start.step)]
+            cells = Cells([(lanes.grid.columns, lanes.grid.depth) for lanes in self.lanes], ahead)
             end_step = setup.end_step(self.timeline)
             cursors = self._own_cursors(cells)
             self.first_starts = {cell: cursor.start for cell, cursor in cursors.items()}

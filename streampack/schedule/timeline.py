@@ -169,8 +169,9 @@ class Timeline:
             weights = weights * (1 - done[:, None]) + self._shares(phase.weights) * done[:, None]
         return weights
 
-    def largest_weights(self) -> np.ndarray:
-        later = [self._shares(phase.weights) for _, phase in self.phases if phase.weights]
+    def opening_weights(self) -> np.ndarray:
+        """Give the largest share that each source has in the settings or in a phase of step 0."""
+        later = [self._shares(phase.weights) for phase in self.begun(1) if phase.weights]
         return np.max([self._first_weights, *later], axis=0)
 
     def weights_fingerprint(self, step: int) -> str:
