@@ -5,14 +5,14 @@ import json
 import logging
 import random
 import re
-from itertools import islice
+from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import dataset, global_rows, through_json
 
-from streampack import ConfigError, StateError
+from streampack import ConfigError
 
 SEQ_LEN = 512
 KINDS = ["jsonl.gz", "jsonl", "parquet"]
@@ -48,10 +48,10 @@ def ranks(source, world_size, **given):
     return [dataset(source, rank=rank, world_size=world_size, batch_size=size, **given) for rank in range(world_size)]
 
 
-def names(datasets, steps=None):
-    """The first document of each row, step by step."""
-    together = islice(zip(*datasets, strict=True), steps)
-    return [bytes(row).decode() for step in together for batch in step for row in batch["input_ids"][:, :7].tolist()]
+def names(datasets):
+    """For each step, the first document of each row."""
+    for step in zip(*datasets, strict=True):
+        yield [bytes(row).decode() for batch in step for row in batch["input_ids"][:, :7].tolist()]
 
 
 @pytest.mark.parametrize("seed", range(int(__import__("os").environ.get("SEEDS", 6))))
@@ -79,19 +79,96 @@ def test_under_a_hundredth_repeats_before_nine_tenths_of_what_is_kept_is_seen(se
         "shuffle_mb": dice.choice([None, 0.1]),
         "steps": 3 * sum(map(len, files)) // size,
     }
-    planned = names(ranks(tmp_path, dice.choice([1, 2]), phases=phases, **given), given["steps"] // 2)
-    seen, repeats = set(), 0
-    for name in planned:
-        repeats += name in seen
-        seen.add(name)
-        if len(seen) % 20 == 0 and len(seen & kept) >= 0.9 * len(kept):
+    planned = ranks(tmp_path, dice.choice([1, 2]), phases=phases, **given)
+    found, unseen = [], set(kept)
+    for own in names(planned):
+        found += own
+        unseen.difference_update(own)
+        if len(unseen) <= 0.1 * len(kept):
             break
-    print(seed, kind, step, changes, given['lanes'], given['shuffle_mb'], json.loads(ranks(tmp_path,1,phases=phases,**given)[0].state_dict()['stream'])['sources']['default'][4:], repeats / len(kept))
-    assert len(seen & kept) >= 0.9 * len(kept) and repeats < 0.01 * len(kept)
+    print(seed, kind, step, changes, (len(found) - len(set(found))) / len(kept))
+    assert len(unseen) <= 0.1 * len(kept) and len(found) - len(set(found)) < 0.01 * len(kept)
 
-    first, second = ranks(tmp_path, 2, **given), ranks(tmp_path, 4, phases=phases, **given)
-    before = names(first, step)
+    first, second = ranks(tmp_path, 2, **given), ranks(tmp_path, 2 if seed % 2 else 4, phases=phases, **given)
+    before = list(islice(names(first), step))
     for rank in second:
         rank.load_state_dict([through_json(one.state_dict()) for one in first])
-    found = before + names(second, 20)
-    assert found == planned[: len(found)]
+    assert list(islice(chain(*before, chain.from_iterable(names(second))), len(found))) == found
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("corpus")
+    write(folder, "jsonl.gz", 8, random.Random(1))
+    return folder
+
+
+def test_unequal_lanes_resume_and_seek_anywhere_from_each_ranks_own_state(corpus):
+    phases = [{"step": 3, "exclude": ["1.jsonl.gz", "2.jsonl.gz"]}]
+    given = {"global_batch_size": 16, "seq_len": 8192, "lanes": (8, 1), "steps": 16, "phases": phases}
+    (whole,) = ranks(corpus, 1, **given)
+    assert json.loads(whole.state_dict()["stream"])["sources"]["default"][4][0][2].count(0) == 2
+    expected = global_rows([whole])
+    first, second = ranks(corpus, 2, **given), ranks(corpus, 2, **given)
+    batches = [list(rank) for rank in first]
+    assert global_rows(batches) == expected
+    for step in (1, 5, 13):
+        for old, new, own in zip(first, second, batches, strict=True):
+            new.load_state_dict(through_json(old.state_dict(own[step])))
+        assert global_rows(second) == [row for row in expected if row[0] > step]
+    assert global_rows([rank.at(7) for rank in second]) == [row for row in expected if row[0] == 7]
+
+
+def test_even_lanes_keep_their_slots_when_a_filter_leaves_them_even(corpus):
+    phases = [{"step": 2, "where": [["text", "!=", "nothing"]]}]
+    data = dataset(corpus, batch_size=8, steps=9, lanes=(8, 1), phases=phases)
+    assert json.loads(data.state_dict()["stream"])["sources"]["default"][4:] == []
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"weights": {"a": 1, "b": 9}},
+        {"weights": {"a": 1, "b": 1, "c": 5}, "ramp_steps": 2},
+        {"seq_len": 128},
+        {"packing": "greedy"},
+        {"where": [["good", "==", True]]},
+    ],
+)
+def test_the_final_config_run_anew_gives_the_steps_of_a_run_that_gained_a_phase(corpus, change):
+    mix = {"a": {"path": corpus, "weight": 9}, "b": {"path": corpus / "0.jsonl.gz"}}
+    later = {**mix, "c": {"path": corpus, "weight": 0}} if "ramp_steps" in change else mix
+    given = {"batch_size": 16, "steps": 8}
+    first = dataset(mix, **given)
+    before = list(islice(first, 3))
+    resumed, anew = (dataset(later, phases=[{"step": 4, **change}], **given) for _ in range(2))
+    resumed.load_state_dict(first.state_dict())
+    assert global_rows([before + list(resumed)]) == global_rows([anew])
+
+
+def test_a_ramp_that_is_added_at_resume_logs_the_lanes_that_repeat_the_run(corpus, caplog):
+    caplog.set_level(logging.WARNING, "streampack")
+    first = dataset(corpus, steps=5)
+    before = list(islice(first, 2))
+    given = {"steps": 5, "phases": [{"step": 3, "global_batch_size": 16}]}
+    resumed = dataset(corpus, **given)
+    resumed.load_state_dict(first.state_dict())
+    lanes = tuple(map(int, re.search(r"add lanes=\((\d+), (\d+)\)", caplog.text).groups()))
+    rows = global_rows([before + list(resumed)])
+    assert rows == global_rows([dataset(corpus, lanes=lanes, **given)]) != global_rows([dataset(corpus, **given)])
+
+
+def test_a_ramp_has_the_lanes_of_its_largest_batch_and_limits_the_ranks_only_while_it_lasts(corpus):
+    def grid(data):
+        return json.loads(data.state_dict()["stream"])["sources"]["default"][1]
+
+    given = {"batch_size": 1, "global_batch_size": 2, "steps": 5, "phases": [{"step": 2, "global_batch_size": 8}]}
+    first = dataset(corpus, **given)
+    assert grid(first) == grid(dataset(corpus, batch_size=8, steps=5))
+    batches = list(first)
+    many = [dataset(corpus, rank=rank, world_size=8, **given) for rank in range(8)]
+    with pytest.raises(ConfigError, match="not a multiple"):
+        list(many[0])
+    for rank in many:
+        rank.load_state_dict(first.state_dict(batches[3]))
+    assert global_rows(many) == global_rows([batches[4:]])

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from streampack.formats.base import CHUNK_BYTES
 from streampack.lanes.deal import Deal
 from streampack.lanes.grid import Grid
 
-_MOST_PARTS = 32  # of a group
+_MOST_ROUNDS = 32  # of chunks, in which a group is followed
 
 
 class Forecast:
@@ -41,11 +42,15 @@ class Forecast:
         return np.bincount(self._parts, worth[self._units] * self._shares)
 
 
-def _shares_of_parts(sizes: np.ndarray, part_bytes: float) -> np.ndarray:
-    """Give each unit's share in each part, as [parts, units]. They are read side by side, so small ones end first."""
-    total = sizes.sum()
-    step = np.clip(part_bytes, total / _MOST_PARTS, total)
-    levels = np.append(0, np.sort(sizes))  # how far into each unit the reading has got
-    totals = np.minimum(levels[:, None], sizes).sum(axis=1)
-    edges = np.interp([*np.arange(0, total, step), total], totals, levels)
-    return np.diff(np.minimum(1, edges[:, None] / sizes), axis=0)
+def _shares_of_parts(sizes: np.ndarray, part_bytes: float) -> list[np.ndarray]:
+    """Give each unit's share in each part of a group. The units give a chunk each in rotation."""
+    if sizes.sum() <= part_bytes:
+        return [np.ones(len(sizes))]
+    chunk_bytes = max(CHUNK_BYTES, sizes.max() / _MOST_ROUNDS)
+    parts = [np.zeros(len(sizes))]
+    for start in np.arange(0, sizes.max(), chunk_bytes):
+        for place in np.flatnonzero(sizes > start):
+            if parts[-1].sum() >= part_bytes:
+                parts.append(np.zeros(len(sizes)))
+            parts[-1][place] += min(chunk_bytes, sizes[place] - start)
+    return [part / sizes for part in parts]

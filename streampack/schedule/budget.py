@@ -35,9 +35,8 @@ def first_weights(
     others = [source for source in sources if not source.config.epochs]
     if temperature:
         found = sizes.of(others, QUICK_BYTES, reader)
-        largest = max(
-            (size.tokens for source, size in zip(others, found, strict=True) if source.config.weight), default=1
-        )
+        in_use = [size.tokens for source, size in zip(others, found, strict=True) if source.config.weight]
+        largest = max(in_use, default=1)
         for source, size in zip(others, found, strict=True):
             # Rounded, since a power's last digits differ between machines.
             weights[source.name] *= float(f"{(size.tokens / largest) ** (1 / temperature):.6g}")
