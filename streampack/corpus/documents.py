@@ -73,6 +73,7 @@ class Documents:
     vocabulary: Vocabulary | None = None
     filtered_later: tuple[str, ...] = ()  # the fields that phases will look at
     bounds_chunks: bool = True  # as in `Wanted`
+    sizes_records: bool = True  # whether a phase's `where` leaves the stripes as they are
     logs_bad_records: bool = True
     drops_filled_nulls: bool = False  # whether `to_document` is spared the nulls that a table filled in
     _num_logged: int = 0
@@ -82,9 +83,10 @@ class Documents:
         self._conditions = [Condition(*condition) for condition in reading.where or []]
         filtered = (*(field for field, _, _ in reading.where or []), *self.filtered_later)
         fields = None if reading.transform else self.fields
-        is_plain = self.is_text and not (filtered or reading.transform or tokenized.names_ids(reading.text_field))
-        text_field = reading.text_field if is_plain else None
-        self._wanted = Wanted(fields, filtered, text_field, self.vocabulary, self.bounds_chunks)
+        is_plain = self.is_text and not (reading.where or reading.transform or tokenized.names_ids(reading.text_field))
+        text_field = reading.text_field if is_plain and not filtered else None
+        sized_field = reading.text_field if is_plain and filtered and self.sizes_records else None
+        self._wanted = Wanted(fields, filtered, text_field, self.vocabulary, self.bounds_chunks, sized_field)
 
     def open(self, unit: int, reader: Reader) -> Iterator[DocumentChunk]:
         """Give a unit's documents in chunks. Any remote read starts at once."""

@@ -61,7 +61,10 @@ class _Columnar(FileFormat):
             binary = arrow.binary() if column.type == arrow.string() else arrow.large_binary()
             return Chunk(column.view(binary).to_pylist(), "texts")
         columns = [_values(arrow, column) for column in batch.columns]
-        return Chunk([dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)])
+        records = [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
+        texts = [record.get(wanted.sized_field) for record in records] if wanted.sized_field else [None]
+        sizes = [len(text.encode()) for text in texts if isinstance(text, str)]
+        return Chunk(records, sizes=sizes if len(sizes) == len(records) else None)
 
 
 def _is_list(schema: Any, name: str) -> bool:

@@ -37,6 +37,7 @@ class Chunk(NamedTuple):
     items: list[Any]
     kind: Literal["records", "texts", "ids", "lines"] = "records"
     parse: Callable[[list[bytes]], Chunk] | None = None
+    sizes: list[int] | None = None  # of the records' texts, if they would be "texts" but for a phase's `where`
 
     def parsed(self) -> Chunk:
         return self.parse(self.items) if self.parse else self
@@ -63,6 +64,7 @@ class Wanted(NamedTuple):
     text_field: str | None  # set if this text is all that is needed, so that a chunk of "texts" will do
     vocabulary: Vocabulary | None = None
     bounds_chunks: bool = True  # whether Parquet's chunks are cut by their text, and not only by their rows
+    sized_field: str | None = None  # what `text_field` would be but for a phase's `where`
 
 
 class Format(ABC):

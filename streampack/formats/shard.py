@@ -58,7 +58,8 @@ class Shard(Format):
             if text:
                 record[self.text_field] = text.decode()
                 record.setdefault("text", record[self.text_field])
-        yield Chunk(records)
+        is_sized = wanted.sized_field in ("text", self.text_field) and all(texts)
+        yield Chunk(records, sizes=list(map(len, texts)) if is_sized else None)
 
     def filled_nulls(self, record: Record) -> set[Any]:
         return guess_filled_nulls(record) if self.fills_nulls is None else super().filled_nulls(record)

@@ -4,7 +4,7 @@ from math import gcd
 
 import msgspec
 
-ORDER = 3  # counts the changes to how a stream is ordered; a state keeps the one that it began with
+ORDER = 4  # counts the changes to how a stream is ordered; a state keeps the one that it began with
 
 
 class Grid(msgspec.Struct, frozen=True, array_like=True):

@@ -33,7 +33,7 @@ class Widths(NamedTuple):
     hands: list[Natural]
 
 
-class SourceState(msgspec.Struct, array_like=True, omit_defaults=True):
+class SourceState(msgspec.Struct, array_like=True):
     """This holds what fixes one source's rows, and where its lanes stand."""
 
     fingerprint: list[str]
