@@ -206,9 +206,10 @@ class Setup:
         with self.reader() as reader:
             for lanes in self.lanes(state):
                 saved = sources[lanes.source.name]
-                widths = [one for one in saved.widths if one.step < state.steps_begun]
+                steps_begun = 0 if saved.cursors is None else state.steps_begun  # a source may join at resume
+                widths = [one for one in saved.widths if one.step < steps_begun]
                 if not self.config.epochs:
-                    widths = planned_widths(lanes, timeline, widths, state.steps_begun, reader)
+                    widths = planned_widths(lanes, timeline, widths, steps_begun, reader)
                 sources[lanes.source.name] = replace(saved, widths=widths)
         return replace(state, sources=sources)
 
