@@ -123,6 +123,10 @@ class Parquet(_Columnar):
     def unit_bytes(self) -> list[float]:
         return self._unit_bytes if self._first_groups else super().unit_bytes()
 
+    def num_rows(self, unit: int, reader: Reader) -> int:
+        metadata = self._metadata(reader)
+        return sum(metadata.row_group(number).num_rows for number in self._groups(unit, metadata))
+
     def _groups(self, unit: int, metadata: Any) -> range:
         return range(*self._first_groups[unit : unit + 2]) if self._first_groups else range(metadata.num_row_groups)
 

@@ -10,7 +10,7 @@ from streampack.core.tokens import divide_up
 from streampack.corpus import DocumentChunk
 from streampack.corpus.filters import Filters
 from streampack.errors import DataError, Missing
-from streampack.formats import FileFormat
+from streampack.formats.arrow import Parquet
 from streampack.formats.base import CHUNK_BYTES
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.sample import LEAST_UNIT_BYTES
@@ -86,16 +86,15 @@ class Worth:
         """Give a unit's first documents, and the share of it that they stand for."""
         documents = self._source.documents
         input_, inner = documents.units.find(unit)
-        packed_bytes = input_.file.size if isinstance(input_, FileFormat) and input_.compression else 0
+        most_chunks = max(num_bytes, LEAST_UNIT_BYTES) // CHUNK_BYTES
         chunks: list[DocumentChunk] = []
         for raw in documents.chunks(unit, reader):
-            read_bytes = len(chunks) * CHUNK_BYTES
-            if read_bytes > max(num_bytes, LEAST_UNIT_BYTES):
-                if packed_bytes:
-                    share = reader.counts["bytes_used"] / packed_bytes * len(chunks) / (len(chunks) + 1)
-                else:
-                    share = read_bytes / input_.unit_bytes()[inner]
-                return DocumentChunk.join(chunks), min(1, share)
+            if len(chunks) > most_chunks:
+                if isinstance(input_, Parquet):
+                    return DocumentChunk.join(chunks), raw.first / input_.num_rows(inner, reader)
+                if input_.file and input_.num_units == 1 and reader.counts["bytes_used"]:
+                    share = reader.counts["bytes_used"] / input_.file.size * len(chunks) / (len(chunks) + 1)
+                    return DocumentChunk.join(chunks), share
             chunks.append(documents.of_chunk(raw, reader, filters=filters))
         return DocumentChunk.join(chunks), 1
 
