@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from helpers import dataset, global_rows, make_shards, through_json
 
-from streampack import ConfigError
+from streampack import ConfigError, StateError
 
 SEQ_LEN = 512
 KINDS = ["jsonl.gz", "jsonl", "parquet"]
@@ -106,7 +106,7 @@ def test_unequal_lanes_resume_and_seek_anywhere_from_each_ranks_own_state(corpus
     phases = [{"step": 3, "exclude": ["1.jsonl.gz", "2.jsonl.gz"]}]
     given = {"global_batch_size": 16, "seq_len": 8192, "lanes": (8, 1), "steps": 16, "phases": phases}
     (whole,) = ranks(corpus, 1, **given)
-    assert json.loads(whole.state_dict()["stream"])["sources"]["default"][4][0][2].count(0) == 2
+    assert json.loads(whole.state_dict()["stream"])["widths"]["default"][0][2].count(0) == 2
     expected = global_rows([whole])
     first, second = ranks(corpus, 2, **given), ranks(corpus, 2, **given)
     batches = [list(rank) for rank in first]
@@ -116,12 +116,17 @@ def test_unequal_lanes_resume_and_seek_anywhere_from_each_ranks_own_state(corpus
             new.load_state_dict(through_json(old.state_dict(own[step])))
         assert global_rows(second) == [row for row in expected if row[0] > step]
     assert global_rows([rank.at(7) for rank in second]) == [row for row in expected if row[0] == 7]
+    unphased = {"global_batch_size": 16, "batch_size": 16, "seq_len": 8192, "phases": [{**phases[0], "step": 0}]}
+    endless = dataset(corpus, steps=2, lanes=(8, 1), **unphased)
+    list(endless)
+    with pytest.raises(StateError, match="unequal rates"):
+        dataset(corpus, **unphased).load_state_dict(endless.state_dict())
 
 
 def test_even_lanes_keep_their_slots_when_a_filter_leaves_them_even(corpus):
     phases = [{"step": 2, "where": [["text", "!=", "nothing"]]}]
     data = dataset(corpus, batch_size=8, steps=9, lanes=(8, 1), phases=phases)
-    assert json.loads(data.state_dict()["stream"])["sources"]["default"][4] == []
+    assert "widths" not in json.loads(data.state_dict()["stream"])
 
 
 @pytest.mark.parametrize(

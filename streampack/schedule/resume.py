@@ -10,7 +10,7 @@ from streampack.errors import ConfigError, StateError
 from streampack.lanes.source import Source
 from streampack.schedule import upgrade
 from streampack.schedule.setup import Setup
-from streampack.schedule.state import SourceState, State
+from streampack.schedule.state import SourceState, State, Widths
 from streampack.schedule.timeline import Timeline
 from streampack.schedule.windows import require_same_window
 
@@ -32,7 +32,7 @@ def resumed(setup: Setup, state: State) -> State:
     except ConfigError as error:
         raise StateError(f"with this state, {error}") from None
     _check_position(setup, state, timeline)
-    sources = _resumed_sources(setup, state, timeline)
+    sources, widths = _resumed_sources(setup, state, timeline)
     _refuse_overridden_edits(setup, state, timeline, [name for name in sources if name not in state.sources])
     shapes = timeline.shapes_until(state.step)
     _log_lanes_of_ramp(setup, sources, timeline)
@@ -41,6 +41,7 @@ def resumed(setup: Setup, state: State) -> State:
         shapes=shapes,
         settings=ours,
         sources=sources,
+        widths=widths,
         overridden=setup.overridden(timeline, state.steps_begun),
         skip_steps=timeline.skips,
     )
@@ -103,7 +104,7 @@ def _check_position(setup: Setup, state: State, timeline: Timeline) -> None:
             f"the state is from the last steps of a pass with epochs={state.bound_epochs}, whose order is "
             "its own. Resume with that setting; for another pass, call `set_epoch`."
         )
-    is_widened = any(one.step < state.steps_begun for source in state.sources.values() for one in source.widths)
+    is_widened = any(one.step < state.steps_begun for widths in state.widths.values() for one in widths)
     if config.epochs and is_widened:
         raise StateError(
             "the state is of an endless stream whose lanes drained at unequal rates, which a pass by `epochs` "
@@ -130,27 +131,31 @@ def _check_position(setup: Setup, state: State, timeline: Timeline) -> None:
         )
 
 
-def _resumed_sources(setup: Setup, state: State, timeline: Timeline) -> dict[str, SourceState]:
+def _resumed_sources(
+    setup: Setup, state: State, timeline: Timeline
+) -> tuple[dict[str, SourceState], dict[str, list[Widths]]]:
     sources = dict(state.sources)  # a source that has left the mix keeps its cursors, in case it returns
+    widths = dict(state.widths)
     num_added = 0
     for source in setup.sources:
-        saved = sources.get(source.name) or _take_renamed(setup, source, sources)
-        if saved is None:
+        name = source.name if source.name in sources else _former_name(setup, source, sources)
+        if name is None:
             sources[source.name] = setup.unstarted(source, timeline)
             num_added += 1
         else:
-            sources[source.name] = _resumed_source(setup, source, saved)
+            sources[source.name] = _resumed_source(setup, source, sources.pop(name))
+            widths[source.name] = widths.pop(name, [])
     has_changed = num_added > 0 or len(sources) > len(setup.sources)
     if num_added == len(setup.sources) or (setup.config.epochs and has_changed):
         raise StateError(f"the state was saved with other data: its sources are {list(state.sources)}")
-    return sources
+    return sources, widths
 
 
-def _take_renamed(setup: Setup, source: Source, saved: dict[str, SourceState]) -> SourceState | None:
+def _former_name(setup: Setup, source: Source, saved: dict[str, SourceState]) -> str | None:
     required = list(source.fingerprint.values())[: fingerprints.NUM_REQUIRED]
     for name in sorted(saved.keys() - {other.name for other in setup.sources}):
         if saved[name].required_fingerprint == required:
-            return saved.pop(name)
+            return name
     return None
 
 

@@ -202,16 +202,15 @@ class Setup:
 
     def with_widths(self, state: State) -> State:
         """Give a state the widths of the stages that have not begun. A finite pass needs none, since it counts."""
-        timeline, sources = self.timeline(state), dict(state.sources)
+        timeline, widths = self.timeline(state), dict(state.widths)
         with self.reader() as reader:
             for lanes in self.lanes(state):
-                saved = sources[lanes.source.name]
-                steps_begun = 0 if saved.cursors is None else state.steps_begun  # a source may join at resume
-                widths = [one for one in saved.widths if one.step < steps_begun]
+                name = lanes.source.name
+                steps_begun = 0 if state.sources[name].cursors is None else state.steps_begun  # it may join at resume
+                widths[name] = [one for one in widths.get(name, []) if one.step < steps_begun]
                 if not self.config.epochs:
-                    widths = planned_widths(lanes, timeline, widths, steps_begun, reader)
-                sources[lanes.source.name] = replace(saved, widths=widths)
-        return replace(state, sources=sources)
+                    widths[name] = planned_widths(lanes, timeline, widths[name], steps_begun, reader)
+        return replace(state, widths={name: own for name, own in widths.items() if own})
 
     def unstarted(self, source: Source, timeline: Timeline) -> SourceState:
         """Make the state of a source that has given nothing yet."""

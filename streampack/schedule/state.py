@@ -40,7 +40,6 @@ class SourceState(msgspec.Struct, array_like=True):
     grid: Grid
     cursors: list[Cursor] | None  # None where no lane has started
     extent: tuple[int, int] | None = None  # its files and their bytes
-    widths: list[Widths] = []
 
     @property
     def required_fingerprint(self) -> list[str]:
@@ -61,6 +60,7 @@ class State(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     settings: dict[str, str]
     sources: dict[str, SourceState]
     tokens: dict[str, int] = {}  # that each source of a mix has given, on all ranks, with their padding
+    widths: dict[str, list[Widths]] = {}  # by source, for the stages whose lanes drain unequally
     overridden: dict[str, float] = {}  # the settings that phases have taken the place of
     bound_epochs: int | None = None  # set once a finite pass has left the endless stream's order
     window: OpenWindow | None = None  # only within a window of a `row_order`

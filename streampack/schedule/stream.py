@@ -37,7 +37,7 @@ class Stream:
             self.first_starts = dict.fromkeys(cells.of_share(topology.rank, topology.world_size), SliceStart())
             first_ticks = self.finite.ticks(cursor_step(self.timeline, start.step))
         else:
-            planned = widenings([start.sources[source.name] for source in setup.sources], self.timeline)
+            planned = widenings(start, self.timeline)
             ahead = [one for one in planned if one.stop > cursor_step(self.timeline, start.step)]
             cells = Cells([(lanes.grid.columns, lanes.grid.depth) for lanes in self.lanes], ahead)
             end_step = setup.end_step(self.timeline)

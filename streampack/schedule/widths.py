@@ -17,7 +17,7 @@ from streampack.lanes.lane import Lanes
 from streampack.lanes.stages import Stage
 from streampack.lanes.worth import GLANCE, STUDY, Worth
 from streampack.schedule.cells import Widening
-from streampack.schedule.state import SourceState, Widths
+from streampack.schedule.state import State, Widths
 from streampack.schedule.timeline import Timeline
 from streampack.storage import Reader
 
@@ -26,6 +26,7 @@ _MOST_REPEATS = 0.002  # of an epoch, by then
 _SAFE_SHARE = 0.93  # of the mean hand, that the lightest may hold
 _SAFE_DEVIATION = 0.03  # of a hand from the mean
 _MANY_UNITS = 400  # in a hand, which chance evens out
+_TINY_BYTES = 64 << 10  # of a corpus whose epoch is over in a few steps
 _MEAN_WIDTH = 1000
 _NEVER = 1 << 38  # a step
 
@@ -35,8 +36,9 @@ def planned_widths(
 ) -> list[Widths]:
     """Keep the widths of the stages that have begun, and choose those of the others."""
     widths = list(begun)
-    num_hands = lanes.grid.num_hands
-    if num_hands == 1 or len(lanes.source.units) > _MANY_UNITS * num_hands or lanes.recipe.packing.is_contiguous:
+    units, num_hands = lanes.source.units, lanes.grid.num_hands
+    is_even_anyway = num_hands == 1 or len(units) > _MANY_UNITS * num_hands
+    if is_even_anyway or units.text_bytes < _TINY_BYTES or lanes.recipe.packing.is_contiguous:
         return widths
     steps = _own_stages(lanes, timeline)
     unsettled = [step for step in steps if step >= steps_begun and (step or _may_skew(lanes.stage_at(0)))]
@@ -47,17 +49,18 @@ def planned_widths(
     return widths
 
 
-def widenings(sources: list[SourceState], timeline: Timeline) -> list[Widening]:
+def widenings(state: State, timeline: Timeline) -> list[Widening]:
     """Find the steps in which the sources' widths hold."""
     found = []
-    for number, source in enumerate(sources):
-        for widths, following in pairwise([*source.widths, None]):
+    for number, name in enumerate(timeline.source_names):
+        stripes = state.sources[name].grid.stripes
+        for widths, following in pairwise([*state.widths.get(name, []), None]):
             assert widths is not None
             limit = following.step if following else _NEVER
             stop = bisect_left(
                 range(limit), widths.until_tokens, widths.step, key=lambda step: timeline.planned_tokens(step)[number]
             )
-            found.append(Widening(number, widths.step, stop, np.repeat(widths.hands, source.grid.stripes)))
+            found.append(Widening(number, widths.step, stop, np.repeat(widths.hands, stripes)))
     return found
 
 
