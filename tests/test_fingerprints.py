@@ -14,7 +14,7 @@ from streampack.objectives import AnyObjective
 from streampack.packing import AnyPacking
 
 TEMPLATE = "{{ note }}{% for m in messages %}<bos>{{ m.content }}<eos>{% endfor %}"
-CHAT, CLASSIFY = {"kind": "chat", "template": TEMPLATE}, {"kind": "classify"}
+CHAT, CLASSIFY = {"kind": "chat", "template": TEMPLATE, "harmless": ["label"]}, {"kind": "classify"}
 FIM = {"kind": "causal", "fim": 0.5, "fim_tokens": [256, 257, 258]}
 CARD = "---\nconfigs: [{config_name: a, data_files: a.jsonl}, {config_name: b, data_files: b.jsonl}]\n---\n"
 RECORDS = [

@@ -61,7 +61,10 @@ class _Columnar(FileFormat):
             binary = arrow.binary() if column.type == arrow.string() else arrow.large_binary()
             return Chunk(column.view(binary).to_pylist(), "texts")
         columns = [_values(arrow, column) for column in batch.columns]
-        return Chunk([dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)])
+        records = [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
+        texts = [record.get(wanted.sized_field) for record in records] if wanted.sized_field else [None]
+        sizes = [len(text.encode()) for text in texts if isinstance(text, str)]
+        return Chunk(records, sizes=sizes if len(sizes) == len(records) else None)
 
 
 def _is_list(schema: Any, name: str) -> bool:
@@ -126,6 +129,10 @@ class Parquet(_Columnar):
 
     def unit_bytes(self) -> list[float]:
         return self._unit_bytes if self._first_groups else super().unit_bytes()
+
+    def num_rows(self, unit: int, reader: Reader) -> int:
+        metadata = self._metadata(reader)
+        return sum(metadata.row_group(number).num_rows for number in self._groups(unit, metadata))
 
     def _groups(self, unit: int, metadata: Any) -> range:
         return range(*self._first_groups[unit : unit + 2]) if self._first_groups else range(metadata.num_row_groups)

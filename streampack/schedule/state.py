@@ -1,7 +1,7 @@
 """A state holds the position, what fixes the order, and a cursor for each lane. See docs/internals/formats.md."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import msgspec
 
@@ -23,6 +23,14 @@ class StateDict(TypedDict):
     version: int
     step: int  # the next one, for people to read
     stream: str  # one string under a fixed key, which is what survives torch.distributed.checkpoint
+
+
+class Widths(NamedTuple):
+    """From `step` until their source has given `until_tokens`, its hands fill slots in these proportions."""
+
+    step: Natural
+    until_tokens: Natural
+    hands: list[Natural]
 
 
 class SourceState(msgspec.Struct, array_like=True):
@@ -52,6 +60,7 @@ class State(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fie
     settings: dict[str, str]
     sources: dict[str, SourceState]
     tokens: dict[str, int] = {}  # that each source of a mix has given, on all ranks, with their padding
+    widths: dict[str, list[Widths]] = {}  # by source, for the stages whose lanes drain unequally
     overridden: dict[str, float] = {}  # the settings that phases have taken the place of
     bound_epochs: int | None = None  # set once a finite pass has left the endless stream's order
     window: OpenWindow | None = None  # only within a window of a `row_order`
