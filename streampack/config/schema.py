@@ -1,7 +1,6 @@
 """This is the schema of the settings. Every default stands here, or with its packing or objective."""
 
 import codecs
-import difflib
 import os
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, cast
@@ -111,13 +110,13 @@ class Phase(msgspec.Struct, kw_only=True, forbid_unknown_fields=True):
     seq_len: Annotated[int, msgspec.Meta(ge=1, le=MAX_SEQ_LEN)] | None = None
     packing: Any = None
     row_order: RowOrder | None = None
-    exclude: list[str] | str | None = None
-    where: Conditions | dict[str, Conditions] | None = None  # for all sources, or by their names
+    # Both are for all sources, or by their names.
+    exclude: list[str] | str | dict[str, list[str] | str | None] | None = None
+    where: Conditions | dict[str, Conditions] | None = None
 
-    @property
-    def excluded(self) -> list[str]:
-        patterns = [self.exclude] if isinstance(self.exclude, str) else self.exclude or []
-        return list(map(os.path.expanduser, patterns))
+    def excluded(self, source: str) -> list[str]:
+        own = self.exclude.get(source) if isinstance(self.exclude, dict) else self.exclude
+        return list(map(os.path.expanduser, [own] if isinstance(own, str) else own or []))
 
     @property
     def only_filters(self) -> bool:
@@ -215,12 +214,8 @@ class Config(Reading, kw_only=True):
                 )
             if phase.weights and any(source.epochs for source in sources.values()):
                 raise ConfigError("a source's `epochs` fixes its weight for the whole run, so no phase may set weights")
-            # Any other unknown name may be a source that has been removed, which only a state can tell.
-            weights = phase.weights or {}
-            unnamed = [name for name in sources if name not in weights]
-            for name in weights.keys() - sources.keys():
-                if not any(map(weights.get, sources)) or difflib.get_close_matches(name, unnamed, cutoff=0.7):
-                    raise ConfigError(f"a phase weighs {name!r}, which is not one of the sources {list(sources)}")
+            if phase.weights and not any(map(phase.weights.get, sources)):
+                raise ConfigError(f"a phase weighs {list(phase.weights)}, and so none of the sources {list(sources)}")
 
     def _check_mix(self, sources: dict[str, SourceConfig]) -> None:
         if not any(source.weight for source in sources.values()):
@@ -284,9 +279,14 @@ def make_config(settings: Mapping[str, Any]) -> Config:
     chosen = given(settings)
     objective = settings["objective"] = _objective(chosen.get("objective", "causal"))
     settings["packing"] = convert_mode("packing", chosen.get("packing", objective.default_packing), AnyPacking)
-    if isinstance(phases := chosen.get("phases"), list | tuple):
-        settings["phases"] = [convert(one, Phase, "phases: ") if isinstance(one, dict) else one for one in phases]
+    if isinstance(chosen.get("phases"), list | tuple):
+        settings["phases"] = phases_of(chosen)
     return convert(settings, Config)
+
+
+def phases_of(settings: Mapping[str, Any]) -> list[Phase]:
+    phases = settings.get("phases") or []
+    return [convert(one, Phase, "phases: ") if isinstance(one, dict) else one for one in phases]
 
 
 def sources_of(settings: Mapping[str, Any]) -> dict[str, SourceConfig]:

@@ -61,7 +61,10 @@ class _Columnar(FileFormat):
             binary = arrow.binary() if column.type == arrow.string() else arrow.large_binary()
             return Chunk(column.view(binary).to_pylist(), "texts")
         columns = [_values(arrow, column) for column in batch.columns]
-        return Chunk([dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)])
+        records = [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
+        texts = [record.get(wanted.sized_field) for record in records] if wanted.sized_field else [None]
+        sizes = [len(text.encode()) for text in texts if isinstance(text, str)]
+        return Chunk(records, sizes=sizes if len(sizes) == len(records) else None)
 
 
 def _is_list(schema: Any, name: str) -> bool:
@@ -107,18 +110,29 @@ class Parquet(_Columnar):
         import_extra("pyarrow.parquet", "parquet")
         import_extra("pyarrow", "parquet").array([])  # its first array imports pandas: not in the first batch
         self.text_bytes = 2 * self.file.size
-        if not reader:
-            return
+        if reader:
+            self.divide_unread(unit_bytes, self.outline(reader))
+
+    def outline(self, reader: Reader) -> list[int]:
         metadata = self._metadata(reader)
-        groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
-        offsets = offsets_of(np.array([group.total_byte_size for group in groups], np.int64))
+        return [metadata.row_group(number).total_byte_size for number in range(metadata.num_row_groups)]
+
+    def divide_unread(self, unit_bytes: int, outline: list[int] | None) -> bool:
+        if outline is None:
+            return False
+        offsets = offsets_of(np.array(outline, np.int64))
         _, firsts = np.unique(offsets[:-1] // unit_bytes, return_index=True)
-        self._first_groups = [*(firsts.tolist() or [0]), len(groups)]
+        self._first_groups = [*(firsts.tolist() or [0]), len(outline)]
         self._unit_bytes = np.diff(offsets[self._first_groups]).tolist()
         self.num_units, self.text_bytes = len(self._unit_bytes), int(offsets[-1])
+        return True
 
     def unit_bytes(self) -> list[float]:
         return self._unit_bytes if self._first_groups else super().unit_bytes()
+
+    def num_rows(self, unit: int, reader: Reader) -> int:
+        metadata = self._metadata(reader)
+        return sum(metadata.row_group(number).num_rows for number in self._groups(unit, metadata))
 
     def _groups(self, unit: int, metadata: Any) -> range:
         return range(*self._first_groups[unit : unit + 2]) if self._first_groups else range(metadata.num_row_groups)

@@ -1,7 +1,7 @@
 """An opened source holds its settings and its documents."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,11 +10,13 @@ from streampack.core import fingerprints, keyed
 from streampack.corpus import Documents, Units, find_inputs
 from streampack.corpus.filters import Filters
 from streampack.corpus.fingerprint import closer_look, reading_fingerprint
+from streampack.corpus.index import refuse_changed
 from streampack.corpus.splits import split_interval
 from streampack.errors import ConfigError
 from streampack.formats import Format
 from streampack.formats.base import Vocabulary
 from streampack.formats.memory import SYNTHETIC, Synthetic
+from streampack.formats.shard import Shard
 from streampack.lanes.recipe import Recipe
 from streampack.storage import Reader
 from streampack.tokenize.base import usual_roles
@@ -51,6 +53,9 @@ class Source:
             inputs, interval = find_inputs(path, config)
         if not inputs:
             raise ConfigError(f"source {name!r} holds no documents")
+        for one in inputs if later.exclude else ():
+            one.is_excluded = later.excludes(one.name)
+        refuse_changed(inputs)
         units = Units(inputs, interval, in_order, reader)
         to_document = partial(objective.document, tokenizer=tokenizer)
         fields = objective.fields(config.text_field)
@@ -77,6 +82,11 @@ class Source:
     @property
     def units(self) -> Units:
         return self.documents.units
+
+    @cached_property
+    def opens_unread(self) -> bool:
+        """This is true for remote shards and remote files of an index, which no rank reads until its lanes do."""
+        return all(one.is_remote and (one.pin is not None or isinstance(one, Shard)) for one in self.units.inputs)
 
     @property
     def extent(self) -> tuple[int, int]:

@@ -1,20 +1,18 @@
 """Refuse a source on which a default would change what is learnt, until a setting says what is meant.
 
-Every rank judges the same sample, so all of them stop or none does.
+Every rank judges the same sample. A source that opens unread is judged by what each lane reads first instead.
 """
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
-from streampack.core import keyed
 from streampack.core.tokens import CONTEXT, Tokens, ranges
-from streampack.corpus import DocumentChunk, Documents
 from streampack.corpus.filters import Filters
-from streampack.errors import ConfigError, Missing, StorageError
+from streampack.errors import ConfigError
+from streampack.lanes.glance import Glance
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.sample import RECORD_BYTES
 from streampack.lanes.source import Source
@@ -32,7 +30,7 @@ _MOST_LOST_SHARE = 1 / 20
 
 def check_defaults(source: Source, recipes: list[Recipe], filters: Filters, label: str, reader: Reader) -> str:
     """Raise ConfigError if `special_tokens` or `overflow` must be set. Return a note on any smaller loss."""
-    checks_spelling = source.config.special_tokens is None
+    checks_spelling = source.config.special_tokens is None and not source.opens_unread
     truncating = [recipe for recipe in recipes if recipe.truncates_unasked]
     if not checks_spelling and not truncating:
         return ""
@@ -45,10 +43,18 @@ def check_defaults(source: Source, recipes: list[Recipe], filters: Filters, labe
     return _check_truncation(recipe, recipe.tokenize(documents, Counter())[0], label)
 
 
+def check_first_slice(source: Source, documents: list[bytes]) -> None:
+    """Judge the spelling of a source that was not sampled, by the first documents that a lane reads of it."""
+    if source.config.special_tokens is None and source.opens_unread:
+        _refuse_spelled_controls(source.recipe, documents, source.description)
+
+
 def _refuse_spelled_controls(recipe: Recipe, documents: list[bytes], label: str) -> None:
     pattern = keeping_controls(recipe.tokenizer).pattern
     found = [names for document in documents if type(document) is bytes and (names := pattern.findall(document))]
-    if 2 * len(found) <= len(documents) or sum(map(len, found)) <= _STRAY_MENTIONS:
+    # One text may be a whole corpus with separators. One conversation is only what somebody typed.
+    num_mentions = len(found) if recipe.is_chat else sum(map(len, found))
+    if 2 * len(found) <= len(documents) or num_mentions <= _STRAY_MENTIONS:
         return
     commonest = Counter(name for names in found for name in names).most_common(3)
     remedy = 'Set special_tokens="keep" to read them as those tokens'
@@ -84,30 +90,17 @@ def _check_truncation(recipe: Recipe, tokens: Tokens, label: str) -> str:
 
 def _sample(source: Source, filters: Filters, reader: Reader) -> list[bytes]:
     """Give the first documents of some random units, however large those are."""
-    units, documents = source.units, replace(source.documents, logs_bad_records=False)
-    unit_bytes = _SAMPLE_BYTES / min(_LEAST_UNITS, len(units))
+    glance = Glance(source, filters, reader)
+    unit_bytes = _SAMPLE_BYTES / min(_LEAST_UNITS, len(source.units))
     found: list[bytes] = []
     total_bytes = 0
-    for position in range(min(_MOST_UNITS, len(units))):
-        unit = keyed.permuted(keyed.key("defaults"), len(units), position)
-        if filters.excludes(units.find(unit)[0].name):
-            continue
+    for num_units, unit in enumerate(islice(glance.units(), _MOST_UNITS), 1):
         stop = total_bytes + unit_bytes
-        for chunk in _until_a_fault(documents, unit, filters, reader):
+        for _, chunk in glance.chunks(unit):
             found += chunk.documents
             total_bytes += int(chunk.sizes.sum()) + RECORD_BYTES * chunk.counts["records"]
             if total_bytes >= stop:
                 break
-        if total_bytes >= _SAMPLE_BYTES and position + 1 >= _LEAST_UNITS:
+        if total_bytes >= _SAMPLE_BYTES and num_units >= _LEAST_UNITS:
             break
     return found
-
-
-def _until_a_fault(documents: Documents, unit: int, filters: Filters, reader: Reader) -> Iterator[DocumentChunk]:
-    """Give a unit's chunks. A fault in the data is left for the reading itself to report."""
-    try:
-        for raw in documents.chunks(unit, reader):
-            yield documents.of_chunk(raw, reader, filters=filters)
-    except Exception as error:
-        if isinstance(error, StorageError) and not isinstance(error, Missing):
-            raise  # another rank's read may have worked

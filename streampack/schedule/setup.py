@@ -1,6 +1,7 @@
 """Resolve a dataset's settings into its parts, and make the state at which its stream begins."""
 
 import logging
+from collections.abc import Mapping
 
 import numpy as np
 from msgspec.structs import replace
@@ -8,22 +9,24 @@ from msgspec.structs import replace
 from streampack.config import Config, SourceConfig
 from streampack.config.schema import MAX_GLOBAL_BATCH_SIZE
 from streampack.core import fingerprints, keyed, naming
-from streampack.corpus.filters import is_named
 from streampack.corpus.fingerprint import MOST_CHECKSUM_BYTES
 from streampack.corpus.overlap import refuse_overlap
 from streampack.errors import ConfigError
 from streampack.lanes import count
 from streampack.lanes.choice import choose_grid
 from streampack.lanes.grid import Grid
+from streampack.lanes.kept import check_kept
 from streampack.lanes.lane import Lanes
 from streampack.lanes.recipe import tokenizer_of
 from streampack.lanes.source import Source
 from streampack.lanes.unasked import check_defaults
 from streampack.schedule import budget, upgrade
+from streampack.schedule.named import check_names
 from streampack.schedule.stages import Recipes, Stages
 from streampack.schedule.state import SourceState, State
 from streampack.schedule.steps import Topology
 from streampack.schedule.timeline import StepShape, Timeline, filters_of
+from streampack.schedule.widths import planned_widths
 from streampack.storage import Reader
 from streampack.storage.cache import Cache
 
@@ -42,7 +45,7 @@ class Setup:
         sources = config.sources()
         self.weights = {name: source.weight for name, source in sources.items()}
         first = self._first_timeline()
-        self.check_batch_sizes(first, 0)
+        self.check_batch_sizes(first, first.shapes[-1].step)  # a state may be loaded in which a ramp is over
         self._counts: dict[str, list[count.LaneCount]] = {}
         self._grids: dict[tuple[object, ...], Grid] = {}
         self.tokenizer = tokenizer_of(config)
@@ -52,7 +55,8 @@ class Setup:
         for start, _ in first.phases:  # so that a stage that cannot work is refused now, not weeks on
             for source in self.sources:
                 self.stages(source, first)(start)
-        self._check_defaults(first)
+        self._doubts = check_names(first.phases, self.sources, isinstance(config.source, Mapping))
+        self._check_sources(first)
         self.sizes = budget.Sizes()
         self._num_tokens = config.num_tokens
         self.planned_tokens: dict[str, float] = {}  # that an endless stream will take of each source
@@ -75,9 +79,9 @@ class Setup:
                 opened.append(Source.open(name, source, recipe, not config.shuffle, checksum_bytes, later, reader))
         return opened
 
-    def _check_defaults(self, timeline: Timeline) -> None:
-        """Check each source against the recipes that it has while it is in use."""
-        steps = [0, *(step for start, phase in timeline.phases for step in (start, start + phase.ramp_steps))]
+    def _check_sources(self, timeline: Timeline) -> None:
+        """Check each source against the recipes and the filters that it has while it is in use."""
+        steps = sorted({0, *(step for start, phase in timeline.phases for step in (start, start + phase.ramp_steps))})
         weights = timeline.weights(np.array(steps))
         with self.reader() as reader:
             for source, own in zip(self.sources, weights.T, strict=True):
@@ -86,8 +90,12 @@ class Setup:
                 if not used:
                     continue
                 label = f"source {source.name!r}" if len(self.sources) > 1 else source.description
-                note = check_defaults(source, [stage.recipe for stage in used], used[0].filters, label, reader)
-                if note and self.topology.rank == 0:
+                notes = []
+                strictest = used[-1].filters  # since each phase adds to those before it
+                if source.config.where or strictest.where or strictest.exclude or not own[0]:
+                    notes.append(check_kept(source, strictest, label, reader))
+                notes.append(check_defaults(source, [stage.recipe for stage in used], used[0].filters, label, reader))
+                for note in filter(None, notes if self.topology.rank == 0 else []):
                     log.warning("%s", note)
 
     def _plan_budget(self, timeline: Timeline) -> None:
@@ -172,16 +180,9 @@ class Setup:
 
     def check_phases(self, state: State) -> None:
         """Raise ConfigError if a phase that has not begun in this state names an unknown source or file."""
-        names = [source.name for source in self.sources]
-        for start, phase in self.timeline(state).phases:
-            if start < state.steps_begun:
-                continue
-            named = [*(phase.weights or ()), *(phase.where if isinstance(phase.where, dict) else ())]
-            if unknown := [name for name in named if name not in names]:
-                raise ConfigError(f"a phase names {unknown[0]!r}, which is not one of the sources {names}")
-            for pattern in phase.excluded:
-                if not any(is_named(one.name, pattern) for source in self.sources for one in source.units.inputs):
-                    raise ConfigError(f"the phase at step {start:,} excludes {pattern!r}, which matches no file")
+        for start, fault in self._doubts:
+            if start >= state.steps_begun:
+                raise ConfigError(fault)
 
     def beginning(self, epoch: int = 0, like: State | None = None) -> State:
         """Make the state at the start of a pass. A pass that follows a resumed one keeps its global batch size."""
@@ -190,29 +191,47 @@ class Setup:
             shape = like.shapes[-1]._replace(step=0)
         state = State(epoch=epoch, shapes=[shape], settings={}, sources={})
         timeline = self.timeline(state)
-        return replace(
+        state = replace(
             state,
             shapes=timeline.shapes_until(0),
             settings=self.fingerprint(timeline, 0, 0),
-            sources={source.name: self.unstarted(source, timeline, 0) for source in self.sources},
+            sources={source.name: self.unstarted(source, timeline) for source in self.sources},
             skip_steps=timeline.skips,
         )
+        return self.with_widths(state)
 
-    def unstarted(self, source: Source, timeline: Timeline, step: int) -> SourceState:
-        """Make the state of a source that joins the stream at this step."""
-        weight = 1.0
-        if not self.config.epochs:
-            weight = float(timeline.largest_weights()[timeline.source_names.index(source.name)])
-        sizes = [shape.global_batch_size for shape in timeline.shapes_from(step)]
-        key = (source.name, weight, *sizes)
+    def with_widths(self, state: State) -> State:
+        """Give a state the widths of the stages that have not begun. A finite pass needs none, since it counts."""
+        timeline, widths = self.timeline(state), dict(state.widths)
+        with self.reader() as reader:
+            for lanes in self.lanes(state):
+                name = lanes.source.name
+                steps_begun = 0 if state.sources[name].cursors is None else state.steps_begun  # it may join at resume
+                widths[name] = [one for one in widths.get(name, []) if one.step < steps_begun]
+                if not self.config.epochs:
+                    widths[name] = planned_widths(lanes, timeline, widths[name], steps_begun, reader)
+        return replace(state, widths={name: own for name, own in widths.items() if own})
+
+    def unstarted(self, source: Source, timeline: Timeline) -> SourceState:
+        """Make the state of a source that has given nothing yet."""
+        key = (source.name, *(shape.global_batch_size for shape in timeline.shapes))
         if key not in self._grids:
-            with self.reader() as reader:
-                grid = choose_grid(self.config, source, sizes, weight, len(self.sources), reader)
-            has_twin = sum(other.units.fingerprint == source.units.fingerprint for other in self.sources) > 1
-            self._grids[key] = replace(grid, salt=source.name) if has_twin else grid
+            self._grids[key] = self._grid(source, timeline)
         return SourceState(list(source.fingerprint.values()), self._grids[key], None, source.extent)
 
+    def _grid(self, source: Source, timeline: Timeline) -> Grid:
+        """Choose a source's grid. No later weight counts, nor any source that has none at first."""
+        weights = [1.0] * len(self.sources) if self.config.epochs else timeline.opening_weights().tolist()
+        others = [other for other, weight in zip(self.sources, weights, strict=True) if weight and other is not source]
+        own_weight = weights[timeline.source_names.index(source.name)]
+        sizes = [shape.global_batch_size for shape in timeline.shapes]
+        with self.reader() as reader:
+            grid = choose_grid(self.config, source, sizes, own_weight or 1 / (len(others) + 1), len(others) + 1, reader)
+        has_twin = any(other.units.fingerprint == source.units.fingerprint for other in others)
+        return replace(grid, salt=source.name) if has_twin or not own_weight else grid
+
     def check_batch_sizes(self, timeline: Timeline, step: int) -> None:
+        """Raise ConfigError if the ranks cannot share out some global batch from this step on."""
         batch_size, world_size = self.topology.batch_size, self.topology.world_size
         for shape in timeline.shapes_from(step):
             size = shape.global_batch_size

@@ -9,11 +9,13 @@ from streampack.errors import ConfigError, StateError
 from streampack.lanes.cursor import Change, Cursor, SliceStart
 from streampack.lanes.grid import sharing
 from streampack.lanes.recipe import Recipe
+from streampack.schedule import upgrade
 from streampack.schedule.cells import Cells
 from streampack.schedule.finite import Pass, Strides, TickRange
 from streampack.schedule.setup import Setup
 from streampack.schedule.state import State
 from streampack.schedule.steps import Schedule, StepPlan
+from streampack.schedule.widths import widenings
 from streampack.schedule.windows import cursor_step, open_window
 
 
@@ -36,7 +38,9 @@ class Stream:
             self.first_starts = dict.fromkeys(cells.of_share(topology.rank, topology.world_size), SliceStart())
             first_ticks = self.finite.ticks(cursor_step(self.timeline, start.step))
         else:
-            cells = Cells([(lanes.grid.columns, lanes.grid.depth) for lanes in self.lanes])
+            planned = widenings(start, self.timeline)
+            ahead = [one for one in planned if one.stop > cursor_step(self.timeline, start.step)]
+            cells = Cells([(lanes.grid.columns, lanes.grid.depth) for lanes in self.lanes], ahead)
             end_step = setup.end_step(self.timeline)
             cursors = self._own_cursors(cells)
             self.first_starts = {cell: cursor.start for cell, cursor in cursors.items()}
@@ -110,8 +114,9 @@ class Stream:
     def _own_cursors(self, cells: Cells) -> dict[int, Cursor]:
         rank, world_size = self.topology.rank, self.topology.world_size
         saved = [self.start.sources[lanes.source.name].cursors for lanes in self.lanes]
-        by_lane = [{cursor.lane: cursor for cursor in cursors or []} for cursors in saved]
+        by_lane = [{cursor.lane: upgrade.cursor_of(cursor) for cursor in cursors or []} for cursors in saved]
         stage = self.timeline.stage(cursor_step(self.timeline, self.start.step) - 1)
+        first = SliceStart(filled_in=stage, packed_in=stage, sifted_in=stage)
         found = {}
         for cell in cells.of_share(rank, world_size):
             source, lane = cells.lane_of(cell)
@@ -120,7 +125,7 @@ class Stream:
                     f"the state has no cursor for lane {lane}, which rank {rank} of {world_size} "
                     "reads: it is another rank's. Save `gather_state_dict()`, or load a list of all ranks' states."
                 )
-            found[cell] = by_lane[source].get(lane) or Cursor(lane, SliceStart(filled_in=stage, packed_in=stage), 0)
+            found[cell] = by_lane[source].get(lane) or Cursor(lane, first, 0)
         return found
 
     def sharing(self) -> float:

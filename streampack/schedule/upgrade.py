@@ -6,7 +6,10 @@ from itertools import zip_longest
 
 import msgspec
 
+from streampack.config import Phase
 from streampack.core import fingerprints, keyed
+from streampack.corpus.filters import Filters
+from streampack.lanes.cursor import UNSIFTED, Cursor
 from streampack.lanes.grid import Grid
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.source import Source
@@ -26,6 +29,14 @@ def fingerprint_of(saved: SourceState, source: Source) -> dict[str, str]:
     return dict(zip_longest(source.fingerprint, saved.fingerprint, fillvalue=""))
 
 
+def cursor_of(saved: Cursor) -> Cursor:
+    """Have the stages that a cursor has seen act where it stands, if its release let a slice run on past them."""
+    if saved.start.sifted_in != UNSIFTED:
+        return saved
+    changes = tuple(change._replace(tick=saved.tick) for change in saved.changes)
+    return saved._replace(start=saved.start._replace(sifted_in=saved.start.filled_in), changes=changes)
+
+
 def settings_without_overflow(
     state: State, shared: Recipe, sources: list[Source], timeline: Timeline
 ) -> dict[str, str]:
@@ -41,6 +52,25 @@ def settings_without_overflow(
         fingerprints.PACKING: keyed.digest(_without_truncate(shared.packing).identity()),
         fingerprints.PHASES: earlier.fingerprint(state.step, state.rows),
     }
+
+
+def phases_without_sources(state: State, sources: list[Source], timeline: Timeline) -> str:
+    """Give the phases' fingerprint as it was if each `exclude` named no sources, wherever that meant the same."""
+    earlier = copy(timeline)
+    known = [source for source in sources if source.name in state.sources]
+    earlier.phases = [(start, _without_sources(phase, known)) for start, phase in timeline.phases]
+    return earlier.fingerprint(state.step, state.rows)
+
+
+def _without_sources(phase: Phase, sources: list[Source]) -> Phase:
+    if not isinstance(phase.exclude, dict):
+        return phase
+    shared = Filters(list(dict.fromkeys(pattern for name in phase.exclude for pattern in phase.excluded(name))))
+    for source in sources:
+        own = Filters(phase.excluded(source.name))
+        if any(own.excludes(one.name) != shared.excludes(one.name) for one in source.units.inputs):
+            return phase
+    return msgspec.structs.replace(phase, exclude=shared.exclude)
 
 
 def recipes_without_overflow(source: Source, shared: Recipe) -> list[str]:
@@ -59,7 +89,7 @@ def _without_truncate(packing: Packing) -> Packing:
 
 
 def as_first_read(source: Source, grid: Grid) -> Source:
-    """Have a source cut its chunks as the release did that chose its grid, since the saved cursors count them."""
-    if grid.order > 1:
+    """Have a source cut chunks and stripes as the release did that chose its grid, since its cursors count them."""
+    if grid.order > 3:
         return source
-    return replace(source, documents=replace(source.documents, bounds_chunks=False))
+    return replace(source, documents=replace(source.documents, bounds_chunks=grid.order > 1, sizes_records=False))
