@@ -113,7 +113,7 @@ class Trainer(transformers.Trainer):
         total = args.max_steps if args.max_steps > 0 else total  # the learning rate's schedule, which may be longer
         self._ending.last_update = min(last_update, total)
         updates = max(1, run.updates_in(epoch))
-        mean_accumulation = num_batches / updates if run.has_ramp else run.accumulation
+        mean_accumulation = run.updates.num_batches / updates if run.has_ramp else run.accumulation
         num_rows = round(total * mean_accumulation) * (rows_per_update // int(run.accumulation))
         return stop_epoch, updates, num_examples, num_rows, rows_per_update, num_batches, total
 

@@ -14,7 +14,8 @@ class Forecast:
 
     def __init__(self, deal: Deal, grid: Grid, sizes: np.ndarray, is_even: bool) -> None:
         part_bytes = np.inf if is_even else grid.buffer_bytes * grid.stripes  # a group of even units is one buffer
-        hands, parts, units, shares = [], [], [], []
+        hands: list[int] = []
+        parts, units, shares = [], [], []
         for hand in range(grid.num_hands):
             for group in deal.groups(hand * grid.stripes, 0):
                 for own in _shares_of_parts(sizes[group], part_bytes):

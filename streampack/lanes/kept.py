@@ -66,9 +66,9 @@ def _widely(glance: Glance) -> Iterator[tuple[RawChunk, DocumentChunk]]:
     """Give the first chunk of every unit, and then the others, since files differ more than their parts do."""
     longer = []
     for unit in glance.units():
-        found = list(islice(chunks := glance.chunks(unit), 1))
-        yield from found
-        if found and next(chunks, None):
+        chunks = glance.chunks(unit)
+        yield from islice(chunks, 1)
+        if next(chunks, None) is not None:
             longer.append(unit)
         if glance.num_faults >= _MOST_FAULTS:
             return
