@@ -12,6 +12,7 @@ from streampack.core.tokens import PADDING
 from streampack.delivery.deliver import Delivery
 from streampack.errors import StateError
 from streampack.objectives import Objective, base
+from streampack.objectives.preference import rows as pairs
 
 
 class Batch(dict[str, Any]):
@@ -121,13 +122,54 @@ class Batch(dict[str, Any]):
         """
         details = details_of(self)
         segments = self._beside(details.whole_segments())
-        return masks.additive_mask(segments, self.columns, details.objective.is_causal, dtype, reach)
+        return masks.additive_mask(segments, self.columns, details.objective.is_causal, dtype, reach, self._branches())
 
     def block_mask(self) -> Any:
         """Return a BlockMask for FlexAttention that allows what `additive_mask()` does, in far less memory."""
         details = details_of(self)
         segments = self._beside(details.whole_segments())
-        return masks.block_mask(segments, self.columns, details.objective.is_causal)
+        return masks.block_mask(segments, self.columns, details.objective.is_causal, self._branches())
+
+    @property
+    def num_pairs(self) -> int:
+        """The batch holds this many preference pairs."""
+        return len(pairs.pair_starts(self._pair_details().rows))
+
+    @property
+    def pair_values(self) -> dict[str, torch.Tensor]:
+        """These are the numbers that came with the pairs, such as `margin`, each as a tensor of [pairs]."""
+        values = self._pair_details().pair_values or {}
+        return {name: self._beside(array.copy()) for name, array in values.items()}
+
+    def by_pair(self, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the values at the chosen answers' targets and at the rejected answers', padded with 0.
+
+        `values` is [rows, seq_len, ...] and aligned with `labels`. Each result is [pairs, longest, ...].
+        """
+        details = self._pair_details()
+        if values.shape[:2] != details.labels.shape:
+            raise ValueError(
+                f"by_pair needs a value for each label, {list(details.labels.shape)}, and got {list(values.shape)}. "
+                "Values from shifted logits need one column of padding in front."
+            )
+        is_target = details.labels != details.objective.ignore_index
+        places = torch.from_numpy(pairs.answer_places(details.rows, is_target)).to(values.device)
+        is_padding = (places < 0).reshape(*places.shape, *[1] * (values.ndim - 2))
+        chosen, rejected = values.flatten(0, 1)[places].masked_fill(is_padding, 0)
+        return chosen, rejected
+
+    def _pair_details(self) -> Details:
+        details = details_of(self)
+        if details.pair_values is None:
+            raise AttributeError(f'a batch of `{details.objective.kind}` has no pairs; set objective="preference"')
+        return details
+
+    def _branches(self) -> masks.Branches | None:
+        details = details_of(self)
+        if not details.shares_prompts:
+            return None
+        found = pairs.in_chosen_branch(details.rows), pairs.skipped(details.rows)
+        return masks.Branches(*(self._beside(details.laid_out(array)) for array in found))
 
     def _beside(self, array: np.ndarray) -> torch.Tensor:
         """Make a tensor on the batch's device."""

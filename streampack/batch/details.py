@@ -7,7 +7,7 @@ import numpy as np
 
 from streampack.delivery.deliver import Delivery
 from streampack.errors import StateError
-from streampack.objectives import Objective, base
+from streampack.objectives import Objective, Preference, base
 from streampack.tokenize import Tokenizer
 
 
@@ -28,6 +28,7 @@ class Details:
     label_bytes: np.ndarray | None = None  # counted before the tokenizer was left behind
     share: np.ndarray | None = None  # the columns of the whole batch that it holds, if it was sharded
     repeated: np.ndarray | None = None  # the targets that each row lost to `max_repeats`
+    pair_values: dict[str, np.ndarray] | None = None  # None unless the rows hold preference pairs
 
     @property
     def own(self) -> slice:
@@ -40,6 +41,10 @@ class Details:
         if self.share is not None:
             return self.share
         return np.arange(self.rows.size if self.objective.flattens else self.rows.shape[1])
+
+    @property
+    def shares_prompts(self) -> bool:
+        return isinstance(self.objective, Preference) and self.objective.share_prompt
 
     def laid_out(self, by_row: np.ndarray) -> np.ndarray:
         """Give a value for each token of `rows` the shape that the batch's tensors have."""

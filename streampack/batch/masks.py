@@ -15,19 +15,32 @@ if TYPE_CHECKING:
 _BLOCK_TOKENS = 128  # FlexAttention's default, for which its kernels are tuned
 
 
-def additive_mask(segments: Tensor, columns: Tensor, is_causal: bool, dtype: torch.dtype, reach: int | None) -> Tensor:
+class Branches(NamedTuple):
+    """These say, for each token of pairs that share their prompts, what the rejected branch passes over."""
+
+    is_chosen: Tensor  # whether it is in the chosen branch
+    skipped: Tensor  # the length of its pair's chosen branch if it is in the rejected one, and otherwise 0
+
+
+def additive_mask(
+    segments: Tensor, columns: Tensor, is_causal: bool, dtype: torch.dtype, reach: int | None, branches: Branches | None
+) -> Tensor:
     """Build a [rows, 1, query, key] mask, with 0 where a query may attend and the lowest value elsewhere."""
     queries = columns[:, None]
     keys = torch.arange(segments.shape[1], device=segments.device)
     may_attend = segments[:, None, columns, None] == segments[:, None, None, :]
     if is_causal:
         may_attend &= keys <= queries
+    if branches is not None:
+        may_attend &= (branches.skipped[:, None, :, None] == 0) | ~branches.is_chosen[:, None, None, :]
+        places = keys - branches.skipped  # a reach goes by positions
+        queries, keys = places[:, None, :, None], places[:, None, None, :]
     if reach is not None:
         may_attend &= (keys >= queries - reach) & (keys <= queries + reach)
     return segments.new_zeros((), dtype=dtype).where(may_attend, torch.finfo(dtype).min)
 
 
-def block_mask(segments: Tensor, columns: Tensor, is_causal: bool) -> BlockMask:
+def block_mask(segments: Tensor, columns: Tensor, is_causal: bool, branches: Branches | None) -> BlockMask:
     """Build a BlockMask by comparing blocks of tokens.
 
     torch's `create_block_mask` compares every query with every key, which takes 17 GB at 131,072 tokens for the
@@ -40,6 +53,8 @@ def block_mask(segments: Tensor, columns: Tensor, is_causal: bool) -> BlockMask:
 
     def may_attend(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         is_same = query_segments[row, query] == segments[row, key]
+        if branches is not None:
+            is_same = is_same & ((branches.skipped[row, query] == 0) | ~branches.is_chosen[row, key])
         return is_same & (columns[query] >= key) if is_causal else is_same
 
     # Queries go down and keys across, so that each comparison gives [rows, query blocks, key blocks].
@@ -54,6 +69,8 @@ def block_mask(segments: Tensor, columns: Tensor, is_causal: bool) -> BlockMask:
     if is_causal:
         is_needed &= keys.first_column <= queries.last_column
         is_full &= keys.last_column <= queries.first_column
+    if branches is not None:  # a pair ends with its rejected branch, so a block's last query tells
+        is_full &= branches.skipped[:, queries.last_column] == 0
     return BlockMask.from_kv_blocks(
         *_listed(is_needed & ~is_full),
         *_listed(is_full),

@@ -14,7 +14,7 @@ from streampack.custom import CustomFormat, CustomObjective
 Path = str | os.PathLike[str]
 Source = Path | Sequence[Path] | Mapping[str, Mapping[str, Any]]
 PackingName = Literal["concat", "best_fit", "greedy", "sentences", "window", "none"]
-ObjectiveName = Literal["causal", "mlm", "chat", "classify"]
+ObjectiveName = Literal["causal", "mlm", "chat", "classify", "preference"]
 Token = bool | int | str | None
 
 

@@ -19,6 +19,7 @@ SPECIAL = 1 << 28  # BOS, EOS or another token that is not the text's own
 CONTEXT = 1 << 27  # attended to, but never a target
 SECOND = 1 << 26  # in the second text of a pair
 CONTEXT_NEXT = 1 << 25  # an EOS that is added after this token is CONTEXT
+FORK = 1 << 24  # the last token of a prompt that two answers share
 
 NO_TOKEN = -1
 
@@ -29,7 +30,7 @@ _LONG_TOKENS = 128
 class Tokens:
     """Several sequences of tokens lie in one flat array: sequence i is ids[offsets[i] : offsets[i + 1]]."""
 
-    labels: np.ndarray | None = None  # 32 bits for each sequence, when it is to be classified
+    labels: np.ndarray | None = None  # 32 bits for each sequence, if it is to be classified, or a pair's numbers
     owners: np.ndarray | None = None  # each sequence's document, where one may give several
     frames: np.ndarray | None = None  # each sequence's own BOS and EOS, or NO_TOKEN, if not the usual ones
     cuts: np.ndarray | None = None  # the offsets of sentences, when rows are to end with one

@@ -12,7 +12,7 @@ from streampack.config import Config, SourceConfig
 from streampack.core import fingerprints, keyed
 from streampack.core.tokens import ID_MASK, Tokens
 from streampack.errors import ConfigError
-from streampack.objectives import Causal, Chat, Classify, Objective
+from streampack.objectives import Causal, Chat, Classify, Objective, Preference
 from streampack.packing import Packing, RowSpec
 from streampack.packing.best_fit import BestFit
 from streampack.packing.whole import WholeDocuments
@@ -20,6 +20,7 @@ from streampack.tokenize import Tokenizer, load_tokenizer
 from streampack.tokenize.spelled import keeping_controls, without_spelled_frames
 
 _BATCH_OPTIONS = ("isolate", "shift", "flatten", "loss_on_special", "token_type_ids", "ignore_index", "max_repeats")
+_PAIR_OPTIONS = ("share_prompt", "dense_mask")
 
 
 def tokenizer_of(config: Config) -> Tokenizer:
@@ -128,12 +129,17 @@ def _objective_of(source: SourceConfig | None, shared: Objective) -> Objective:
     own = source.objective if source else None
     if own is None:
         return shared
-    if not (isinstance(own, Causal) and isinstance(shared, Causal)):
-        raise ConfigError("a source may have its own objective only among `causal` and `chat`, which share batches")
-    for name in _BATCH_OPTIONS:
-        if getattr(own, name) not in (getattr(shared, name), getattr(Causal(), name)):
+    is_pairs = isinstance(shared, Preference)
+    if not (isinstance(own, Causal) and isinstance(shared, Causal)) or isinstance(own, Preference) != is_pairs:
+        raise ConfigError(
+            "a source may have its own objective only among `causal` and `chat`, which share batches, "
+            "or as `preference` in a stream of `preference`"
+        )
+    options = _BATCH_OPTIONS + _PAIR_OPTIONS if is_pairs else _BATCH_OPTIONS
+    for name in options:
+        if getattr(own, name) not in (getattr(shared, name), getattr(Preference(), name)):
             raise ConfigError(f"`{name}` is the same for a whole batch: set it in the stream's objective")
-    return msgspec.structs.replace(own, **{name: getattr(shared, name) for name in _BATCH_OPTIONS})
+    return msgspec.structs.replace(own, **{name: getattr(shared, name) for name in options})
 
 
 def _row_spec(config: Config, objective: Objective, tokenizer: Tokenizer, seq_len: int) -> RowSpec:

@@ -16,6 +16,7 @@ from streampack.lanes.glance import Glance
 from streampack.lanes.recipe import Recipe
 from streampack.lanes.sample import RECORD_BYTES
 from streampack.lanes.source import Source
+from streampack.packing import pairs
 from streampack.storage import Reader
 from streampack.tokenize.spelled import keeping_controls
 
@@ -71,12 +72,14 @@ def _refuse_spelled_controls(recipe: Recipe, documents: list[bytes], label: str)
 def _check_truncation(recipe: Recipe, tokens: Tokens, label: str) -> str:
     lengths, room = tokens.lengths, recipe.spec.room
     is_target = tokens.ids & CONTEXT == 0
-    num_lost = np.count_nonzero(is_target & (ranges(0, lengths) >= room))
+    is_cut = pairs.cut_off(tokens, room) if recipe.spec.holds_pairs else ranges(0, lengths) >= room
+    num_lost = np.count_nonzero(is_target & is_cut)
     if not num_lost:
         return ""
     share = num_lost / np.count_nonzero(is_target)
+    documents = "pairs" if recipe.spec.holds_pairs else "conversations"
     figures = (
-        f"{np.count_nonzero(lengths > room):,} of {len(lengths):,} sampled conversations of {label} are longer than "
+        f"{np.count_nonzero(lengths > room):,} of {len(lengths):,} sampled {documents} of {label} are longer than "
         f"seq_len={recipe.spec.seq_len}, up to {lengths.max():,} tokens. Truncation loses {share:.1%} of the targets"
     )
     if share > _MOST_LOST_SHARE:

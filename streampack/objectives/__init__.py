@@ -5,7 +5,8 @@ from streampack.objectives.causal import Causal
 from streampack.objectives.chat import Chat
 from streampack.objectives.classify import Classify
 from streampack.objectives.mlm import MaskedLM
+from streampack.objectives.preference import Preference
 
-__all__ = ["AnyObjective", "Causal", "Chat", "Classify", "MaskedLM", "Objective"]
+__all__ = ["AnyObjective", "Causal", "Chat", "Classify", "MaskedLM", "Objective", "Preference"]
 
-AnyObjective = Causal | MaskedLM | Chat | Classify
+AnyObjective = Causal | MaskedLM | Chat | Classify | Preference

@@ -40,12 +40,18 @@ class RowSpec:
     pad: int
     # Around each document, around each segment, or BOS at the row's head and EOS after each segment.
     style: Literal["document", "segment", "row"] = "document"
-    extra_column: Literal[None, "next token", "label"] = None
+    extra_column: Literal[None, "next token", "label", "pair values"] = None
     overflow: Overflow = "split"  # unless the packing says otherwise
     pad_to: int | None = None  # narrow each batch to a multiple of this, and give it an attention mask
 
     @property
+    def holds_pairs(self) -> bool:
+        return self.extra_column == "pair values"
+
+    @property
     def width(self) -> int:
+        if self.holds_pairs:
+            return 2 * self.seq_len
         return self.seq_len + 1 if self.extra_column else self.seq_len
 
     @property

@@ -3,6 +3,7 @@
 The price: padding, and a partly filled row at the end of each slice.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import ClassVar, Literal, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from streampack.core import keyed
 from streampack.core.tokens import CONTEXT, DOCUMENT, SEGMENT, Tokens, divide_up, gather, offsets_of, ranges
+from streampack.packing import pairs
 from streampack.packing.base import (
     SLICE_BYTES,
     Overflow,
@@ -48,7 +50,8 @@ class PaddedRows:
     ids: np.ndarray
     offsets: np.ndarray
     spec: RowSpec
-    labels: np.ndarray | None
+    labels: np.ndarray | None  # of each piece
+    row_offsets: np.ndarray  # among the pieces
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -60,7 +63,11 @@ class PaddedRows:
         for row, (start, stop) in zip(rows, pairwise(offsets.tolist()), strict=True):
             row[: stop - start] = self.ids[start:stop]
         start_padding(rows, lengths)
-        if self.labels is not None:
+        if self.labels is not None and self.spec.holds_pairs:
+            numbers, columns = np.nonzero(rows & DOCUMENT)
+            values = self.labels[self.row_offsets[ticks.start] :][: len(numbers)]
+            rows[numbers[:, None], self.spec.seq_len + columns[:, None] + np.arange(values.shape[1])] = values
+        elif self.labels is not None:
             rows[:, -1] = self.labels[ticks]
         return rows
 
@@ -76,7 +83,7 @@ def lay_out(tokens: Tokens, pieces: Pieces, row_offsets: np.ndarray, spec: RowSp
         laid = with_bos_and_eos(laid, spec.bos, spec.eos, has_bos)
     laid.ids[laid.offsets[:-1]] |= np.where(pieces.is_first, DOCUMENT | SEGMENT, SEGMENT).astype(laid.ids.dtype)
     labels = None if tokens.labels is None else tokens.labels[pieces.documents]
-    return PaddedRows(laid.ids, laid.offsets[row_offsets], spec, labels)
+    return PaddedRows(laid.ids, laid.offsets[row_offsets], spec, labels, row_offsets)
 
 
 def cut(offsets: np.ndarray, longest: int) -> Pieces:
@@ -146,17 +153,27 @@ def _limit(tokens: Tokens, spec: RowSpec, context: PackContext) -> Tokens:
     if spec.overflow == "split":
         counts["split_documents"] += len(too_long)
         return tokens
+    if spec.holds_pairs and spec.overflow == "truncate":
+        is_kept = ~pairs.cut_off(tokens, spec.room)
+        kept = np.add.reduceat(is_kept, tokens.offsets[:-1], dtype=np.int64)
+        _count_losses(lengths[too_long], kept[too_long], counts)
+        return tokens.only(tokens.ids[is_kept], kept)
     kept = lengths.copy()
     for document, start in zip(too_long.tolist(), tokens.offsets[too_long].tolist(), strict=True):
         head = tokens.ids[start + 1 : start + spec.room]
         has_nothing_to_learn = len(head) > 0 and (head & CONTEXT).all()
-        fate = "dropped" if spec.overflow == "drop" or has_nothing_to_learn else "truncated"
-        kept[document] = 0 if fate == "dropped" else spec.room
-        counts[f"{fate}_documents"] += 1
-        counts[f"{fate}_tokens"] += int(lengths[document] - kept[document])
+        kept[document] = 0 if spec.overflow == "drop" or has_nothing_to_learn else spec.room
+    _count_losses(lengths[too_long], kept[too_long], counts)
     starts = np.append(0, tokens.offsets[too_long + 1])  # of the stretches between what is cut off
     stops = np.append(tokens.offsets[too_long] + kept[too_long], tokens.offsets[-1])
     return tokens.only(gather(tokens.ids, starts, stops - starts), kept)
+
+
+def _count_losses(lengths: np.ndarray, kept: np.ndarray, counts: Counter[str]) -> None:
+    for length, num_kept in zip(lengths.tolist(), kept.tolist(), strict=True):
+        fate = "truncated" if num_kept else "dropped"
+        counts[f"{fate}_documents"] += 1
+        counts[f"{fate}_tokens"] += length - num_kept
 
 
 class Greedy(WholeDocuments, tag="greedy", frozen=True):

@@ -10,6 +10,7 @@ from streampack.core.rows import FlaggedRows
 from streampack.delivery.deliver import Delivery
 from streampack.lanes.recipe import Recipe
 from streampack.objectives.base import inputs_and_labels
+from streampack.objectives.preference.rows import values_of
 
 
 def delivered_batches(delivery: Delivery) -> Iterator[Batch]:
@@ -41,6 +42,8 @@ def build_batches(
         own_rows = rows[first:stop, :width]
         details = Details(step, own_rows, labels, sources[first:stop], objective, names, tokenizer, delivery, stop)
         details.repeated = objective.drop_repeats(arrays, rows[first:stop])
+        if recipe.spec.holds_pairs:
+            details.pair_values = values_of(rows[first:stop])
         batch = with_details(arrays, details)
         for key, value in arrays.items():
             if type(value) is np.ndarray:

@@ -101,16 +101,24 @@ def _refuse_preferences(fields: dict[str, Any], names: Names) -> None:
     is_chosen_by_name = names.text != "text" or names.completion == "chosen"
     if not is_chosen_by_name and any(fields.get(name) for name in _PREFERENCE_FIELDS):
         raise BadRecord(
-            "it is preference data, with `chosen` and `rejected`, not a chat to imitate. To fine-tune on the "
-            'chosen answers, set `text_field`, or the objective\'s `completion_field`, to "chosen"'
+            "it is preference data, with `chosen` and `rejected`, not a chat to imitate. For DPO or a reward model, "
+            'set objective="preference". To fine-tune on the chosen answers, set `text_field`, or the '
+            'objective\'s `completion_field`, to "chosen"'
         )
+    if name := verdict_in(fields, names):
+        raise BadRecord(
+            f"it is preference data, with a `{name}` of {fields[name]}, not a chat to imitate. To fine-tune on "
+            "the good answers, keep those with `where`. Then, or if the field is no verdict, list it in the "
+            "objective's `harmless`"
+        )
+
+
+def verdict_in(fields: dict[str, Any], names: Names) -> str | None:
+    """Name the field that seems to say whether an answer is good, if there is one."""
     for name in _VERDICT_FIELDS:
         if str(fields.get(name)).lower() in _VERDICTS and name not in names.harmless:
-            raise BadRecord(
-                f"it is preference data, with a `{name}` of {fields[name]}, not a chat to imitate. To fine-tune on "
-                "the good answers, keep those with `where`. Then, or if the field is no verdict, list it in the "
-                "objective's `harmless`"
-            )
+            return name
+    return None
 
 
 def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[Any], int]:
@@ -125,10 +133,10 @@ def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[A
         if not isinstance(given, list):
             raise BadRecord(f"its conversation is a {type(given).__name__}, not a list of messages")
         if names.completion in _PREFERENCE_FIELDS and completion:
-            return _joined(_unanswered(given, fields, names), _as_turns(completion, "assistant"), names)
-        if name in _PREFERENCE_FIELDS and given and _spoken(given[0], names)[0] == "assistant":
+            return _joined(_unanswered(given, fields, names), as_turns(completion, "assistant"), names)
+        if name in _PREFERENCE_FIELDS and given and spoken(given[0], names)[0] == "assistant":
             prompt = plain(records.lookup(record, names.prompt))
-            return _joined(_as_turns(prompt, "user") if prompt else [], given, names)
+            return _joined(as_turns(prompt, "user") if prompt else [], given, names)
         if completion and names.text == "text" and not set(strings_in(completion)) <= {"", *strings_in(plain(given))}:
             raise BadRecord(f"it has `{name}` and also another `{names.completion}`; join them with `transform`")
         return given, 0
@@ -147,7 +155,7 @@ def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[A
     if is_alpaca and fields.get("input"):
         prompt = f"{prompt}\n{fields['input']}" if prompt else fields["input"]
     history = _history(fields.get("history"))
-    items, num_prompts = _joined([*history, *_as_turns(prompt, "user")], _as_turns(completion, "assistant"), names)
+    items, num_prompts = _joined([*history, *as_turns(prompt, "user")], as_turns(completion, "assistant"), names)
     # As in LLaMA-Factory, the answers in an Alpaca record's history are learnt too.
     return items, 0 if is_alpaca else num_prompts
 
@@ -156,7 +164,7 @@ def _joined(prompt: list[Any], completion: list[Any], names: Names) -> tuple[lis
     """Give a prompt's messages and its completion's, each once, and say how many come before the answer."""
     if len(completion) < 2 or not prompt:
         return [*prompt, *completion], len(prompt)
-    asked, said = ([_spoken(item, names) for item in items] for items in (prompt, completion))
+    asked, said = ([spoken(item, names) for item in items] for items in (prompt, completion))
     if said[0][0] not in ("system", "user"):
         return [*prompt, *completion], len(prompt)
     if asked[0][0] == "system" and said[0][0] != "system" and asked[1:2] == said[:1]:
@@ -174,19 +182,19 @@ def _joined(prompt: list[Any], completion: list[Any], names: Names) -> tuple[lis
 
 def _unanswered(conversation: list[Any], fields: dict[str, Any], names: Names) -> list[Any]:
     """Give a pair's conversation without its last message, if that is already one of the two answers."""
-    answers = [_as_turns(fields[name], "assistant")[-1] for name in _PREFERENCE_FIELDS if fields.get(name)]
-    is_answered = conversation and _spoken(conversation[-1], names) in [_spoken(answer, names) for answer in answers]
+    answers = [as_turns(fields[name], "assistant")[-1] for name in _PREFERENCE_FIELDS if fields.get(name)]
+    is_answered = conversation and spoken(conversation[-1], names) in [spoken(answer, names) for answer in answers]
     return conversation[:-1] if is_answered else conversation
 
 
-def _spoken(item: Any, names: Names) -> tuple[str, Any, Any]:
+def spoken(item: Any, names: Names) -> tuple[str, Any, Any]:
     """Give a saved message's role, content and calls, by which it can be compared with one in another layout."""
     message = usual_message(item) or to_message(parsed(plain(item), "a message"), names.harmless)[0]
     content = message.get("content", "")
     return message["role"], content.strip() if isinstance(content, str) else content, message.get("tool_calls")
 
 
-def _as_turns(given: Any, role: str) -> list[Any]:
+def as_turns(given: Any, role: str) -> list[Any]:
     if isinstance(given, dict):
         return [given]
     return given if isinstance(given, list) else [{"role": role, "content": given}]
