@@ -135,7 +135,7 @@ class WholeDocuments(Packing, frozen=True):
 
     def pack(self, tokens: Tokens, spec: RowSpec, context: PackContext) -> Packed:
         tokens = _limit(tokens, spec, context)
-        if spec.style == "document":
+        if spec.style == "document" and not spec.holds_pairs:  # whose template has placed them
             tokens = with_bos_and_eos(tokens, spec.bos, spec.eos)
         per_piece, per_row = overhead(spec)
         pieces = cut(tokens.offsets, spec.seq_len - per_row - per_piece)
