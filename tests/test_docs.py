@@ -20,7 +20,7 @@ from streampack import PackedDataset
 from streampack.config import Config, Phase, Reading, SourceConfig, make_config
 from streampack.config.file import ConfigFile
 from streampack.formats import BY_EXTENSION
-from streampack.objectives import AnyObjective, Causal, Chat, Objective
+from streampack.objectives import AnyObjective, Causal, Chat, Objective, Preference
 from streampack.packing import AnyPacking
 from streampack.schedule.state import State
 from streampack.shards.manifest import Manifest, ShardEntry
@@ -218,7 +218,11 @@ SCHEMAS = [
     (section("chats", "Options"), "option", defaults(Chat, Causal)),
     (section("objectives", "Options of every objective"), "option", defaults(Objective)),
     *(
-        (section(page, f"`{mode.__struct_config__.tag}`"), "option", defaults(mode, Objective))
+        (
+            section(page, f"`{mode.__struct_config__.tag}`"),
+            "option",
+            defaults(mode, Chat if mode is Preference else Objective),
+        )
         for page, modes in [("packing", AnyPacking), ("objectives", AnyObjective)]
         for mode in set(get_args(modes)) - {Chat}
     ),

@@ -15,12 +15,14 @@ from streampack.packing import AnyPacking
 
 TEMPLATE = "{{ note }}{% for m in messages %}<bos>{{ m.content }}<eos>{% endfor %}"
 CHAT, CLASSIFY = {"kind": "chat", "template": TEMPLATE, "harmless": ["label"]}, {"kind": "classify"}
+PAIRS = {**CHAT, "kind": "preference"}
 FIM = {"kind": "causal", "fim": 0.5, "fim_tokens": [256, 257, 258]}
 CARD = "---\nconfigs: [{config_name: a, data_files: a.jsonl}, {config_name: b, data_files: b.jsonl}]\n---\n"
 RECORDS = [
     {"text": text, "other": text[::-1], "label": n % 2, "prompt": "a", "completion": text, "id": n}
     for n, text in enumerate(make_texts(60, longest=4))
 ]
+PAIR_RECORDS = [{"prompt": "a", "chosen": "b", "rejected": "c", "other": str(n)} for n in range(60)]
 
 
 def option(setting, first, **changed):
@@ -76,6 +78,16 @@ FIXED = {
     "chat.train_on": option("objective", CHAT, train_on="all"),
     "chat.prompt_field": ({"objective": CHAT, "seq_len": 256}, {"objective": {**CHAT, "prompt_field": "other"}}),
     "chat.completion_field": option("objective", CHAT, completion_field="other"),
+    **{
+        f"preference.{name}": ({"source": "pairs.jsonl", "objective": PAIRS}, {"objective": {**PAIRS, name: value}})
+        for name, value in {
+            **dict.fromkeys(("prompt_field", "chosen_field", "rejected_field"), "other"),
+            "template": "<pad>" + TEMPLATE,
+            "chat_template_kwargs": {"note": ""},
+            "train_on": "last",
+            "share_prompt": True,
+        }.items()
+    },
 }
 
 
@@ -83,7 +95,8 @@ def all_settings():
     names = {name for schema in (Config, SourceConfig, Phase) for name in schema.__struct_fields__}
     for mode in (*get_args(AnyPacking), *get_args(AnyObjective)):
         names |= {f"{mode.__struct_config__.tag}.{name}" for name in mode.__struct_fields__}
-    return {name for name in names if not name.startswith("chat.fim")}  # which `chat` refuses
+    refused = ("chat.fim", "preference.fim", "preference.isolate", "preference.completion_field")
+    return {name for name in names if not name.startswith(refused)}
 
 
 def listed_as_free():
@@ -105,6 +118,7 @@ def test_a_fixed_setting_is_in_the_state_and_in_the_counts_key(tmp_path, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     write_jsonl(tmp_path / "a.jsonl", RECORDS), write_jsonl(tmp_path / "b.jsonl", RECORDS[::-1])
+    write_jsonl(tmp_path / "pairs.jsonl", PAIR_RECORDS)
     (tmp_path / "ids.bin").write_bytes(b"a\0b\0\1\1")
     (tmp_path / "README.md").write_text(CARD)
     before, after = FIXED[name]

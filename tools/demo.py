@@ -32,6 +32,10 @@ def make_data() -> None:
             }
             for page in pages
         ],
+        "preferences": [
+            {"prompt": f"Explain {page['id']}.", "chosen": page["text"][:400], "rejected": other["text"][:400]}
+            for page, other in zip(pages, reversed(pages), strict=True)
+        ],
         "pairs": [{"title": page["id"], "body": page["text"], "label": int(">>>" in page["text"])} for page in pages],
     }
     Path("data").mkdir(exist_ok=True)

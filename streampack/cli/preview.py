@@ -12,7 +12,7 @@ import numpy as np
 from streampack.cli.page import write_page
 from streampack.cli.settings import ENDLESS, read_settings, stream_at_step
 from streampack.cli.terminal import printable
-from streampack.core.tokens import PADDING, SEGMENT
+from streampack.core.tokens import PADDING, SECOND, SEGMENT
 from streampack.delivery.deliver import EMPTY, Delivery
 from streampack.delivery.seek import first_step
 from streampack.lanes.count import Uncounted
@@ -24,6 +24,8 @@ _STYLES = {
     "text": ("0", "{}"),
     "unlabelled": ("2", "⟨{}⟩"),
     "masked": ("30;43", "⟦{}⟧"),
+    "chosen": ("32", "⊕{}"),
+    "rejected": ("31", "⊖{}"),
     "padding": ("34", "{}"),
     "boundary": ("1;35", "{}"),
 }
@@ -78,6 +80,8 @@ def _rows(delivery: Delivery) -> Iterator[Row]:
         else:
             kinds = np.where(is_target, "text", "unlabelled")
         flagged = flagged[: len(ids)]
+        if recipe.spec.holds_pairs:
+            kinds = np.where(is_target, np.where(flagged & SECOND, "rejected", "chosen"), kinds)
         kinds = np.where(flagged & PADDING, "padding", kinds)
         yield Row(printable(heading), list(_spans(ids, kinds, flagged >= SEGMENT, recipe.tokenizer)))
 

@@ -62,7 +62,9 @@ def _figures(lanes: Lanes, found: survey.Survey, global_batch_size: int, world_s
     counts, recipe, grid = found.counts, lanes.recipe, lanes.grid
     rows = counts["ticks"] / recipe.ticks_per_row
     is_stream = counts["packed_tokens"] == counts["ticks"]
-    names = ("documents", "tokens", "cut_documents", "dropped_documents", *PASSED_OVER)
+    names: tuple[str, ...] = ("documents", "tokens", "cut_documents", "dropped_documents", *PASSED_OVER)
+    if recipe.spec.holds_pairs:
+        names = ("pairs", "chosen_tokens", "rejected_tokens", *names)
     return {
         **{name: round(counts[name] * found.scale) for name in names},
         "rows": ceil(rows * found.scale),

@@ -17,7 +17,7 @@ from streampack.errors import DataError
 MAX_DOCUMENT_BYTES = 256 << 20
 MISSING: Any = object()
 # A record with one of these has something to train on, even without a text.
-OTHER_CONTENT = ("messages", "conversations", "completion", "instruction", "input_ids")
+OTHER_CONTENT = ("messages", "conversations", "completion", "instruction", "chosen", "input_ids")
 CHAT_FIELDS = frozenset(("messages", "conversations", "completion", "instruction"))
 # The counts of records that were read and gave no document.
 PASSED_OVER = ("filtered_records", "empty_records", "bad_records")
@@ -124,7 +124,10 @@ def require(record: Record, field: str, setting: str) -> Any:
 
 def no_such_field(field: str, setting: str, fields: list[str]) -> str:
     remedy = f"set `{setting}` to one of them"
-    if setting == "text_field" and not CHAT_FIELDS.isdisjoint(str(name).lower() for name in fields):
+    names = {str(name).lower() for name in fields}
+    if setting == "text_field" and names >= {"chosen", "rejected"}:
+        remedy = f'these look like preference pairs, so set objective="preference", or else {remedy}'
+    elif setting == "text_field" and names & CHAT_FIELDS:
         remedy = f'these look like conversations, so set objective="chat", or else {remedy}'
     return f"there is no field `{field}`, only {fields[:40]}; {remedy}"
 

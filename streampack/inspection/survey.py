@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from streampack.core.tokens import DOCUMENT, Tokens, divide_up
+from streampack.core.tokens import CONTEXT, DOCUMENT, SECOND, Tokens, divide_up
 from streampack.corpus import DocumentChunk
 from streampack.corpus.documents import nothing_kept
 from streampack.delivery.row_order import attention_costs
@@ -46,6 +46,10 @@ class _SurveyedLanes(Lanes):
         _, bit_lengths = np.frexp(tokens.lengths)
         self.found.lengths.update(bit_lengths.tolist())
         self.found.counts.update(documents=len(owners), tokens=int(tokens.offsets[-1]))
+        if recipe.spec.holds_pairs:
+            roles = tokens.ids & (CONTEXT | SECOND)
+            answers = {"chosen_tokens": int((roles == 0).sum()), "rejected_tokens": int((roles == SECOND).sum())}
+            self.found.counts.update(answers, pairs=len(owners))
         return tokens, owners
 
     def pack(self, chunk: DocumentChunk, start: SliceStart, recipe: Recipe, reader: Reader, rests: Rests) -> Packed:

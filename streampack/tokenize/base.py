@@ -62,6 +62,7 @@ class Tokenizer(ABC):
     stripping: Mapping[int, tuple[bool, bool]] = {}  # which control tokens swallow white space, left and right
     first_position = 0  # RoBERTa's position ids start after its PAD id
     local_attention = 0  # the window of ModernBERT's local layers
+    sliding_window = 0  # that of a causal model's local layers
 
     @abstractmethod
     def encode(self, texts: list[bytes]) -> Tokens:

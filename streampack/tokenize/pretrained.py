@@ -68,6 +68,8 @@ class PretrainedTokenizer(Tokenizer):
         self.stripping = {t["id"]: (t["lstrip"], t["rstrip"]) for t in spec.private["added_tokens"] if t["special"]}
         self.first_position = spec.first_position
         self.local_attention = spec.settings.get("local_attention", 0)
+        model = spec.settings.get("text_config", spec.settings)
+        self.sliding_window = (model.get("use_sliding_window", True) and model.get("sliding_window")) or 0
         templates = _chat_templates(spec.settings.get("chat_template"))
         self.chat_template, self.tool_template = templates.get("default"), templates.get("tool_use")
         self.added = [token["content"] for token in ordinary_added_tokens(spec.private)]

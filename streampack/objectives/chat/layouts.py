@@ -24,6 +24,10 @@ OTHER_FIELDS = (
 _MEANINGFUL = frozenset(OTHER_FIELDS)
 
 
+class LacksPrompt(BadRecord):
+    """A record's answer is a whole conversation, which does not hold the prompt that is saved beside it."""
+
+
 class Names(NamedTuple):
     """These are the names that the settings give to a record's fields."""
 
@@ -173,7 +177,7 @@ def _joined(prompt: list[Any], completion: list[Any], names: Names) -> tuple[lis
     if all(turn in unread for turn in asked):  # the completion is the whole conversation
         return completion, len(said) - len(list(unread))
     if asked[-1][0] == "user" or asked[0] == said[0]:
-        raise BadRecord(
+        raise LacksPrompt(
             f"its `{names.completion}` is a whole conversation that lacks its prompt. To read that alone, "
             f'set `text_field` to "{names.completion}"'
         )

@@ -8,7 +8,15 @@ from typing import Any, NamedTuple
 
 from streampack.core import records
 from streampack.core.records import BadRecord, Record
-from streampack.objectives.chat.layouts import Conversation, Names, as_turns, conversation_in, spoken, verdict_in
+from streampack.objectives.chat.layouts import (
+    Conversation,
+    LacksPrompt,
+    Names,
+    as_turns,
+    conversation_in,
+    spoken,
+    verdict_in,
+)
 from streampack.objectives.chat.values import parsed, plain
 from streampack.packing.pairs import VALUE_NAMES
 
@@ -30,19 +38,23 @@ class Pair(NamedTuple):
     @property
     def has_prompt(self) -> bool:
         """This is true if a prompt is saved beside the two."""
-        return any(plain(records.lookup(self.rest, name)) for name in (*self.names.conversation, self.names.prompt))
+        names = (*self.names.conversation, self.names.prompt)
+        if self.names.prompt == "instruction":
+            names += ("input",)
+        return any(plain(records.lookup(self.rest, name)) for name in names)
 
 
 def pair_in(record: Record, names: Names, answer_fields: tuple[str, str]) -> Pair:
     """Take a record's answers out of it, or raise BadRecord."""
     chosen, rejected = (_answer(record, name, side) for name, side in zip(answer_fields, _SIDES, strict=True))
-    rest = {name: value for name, value in record.items() if name not in answer_fields}
+    taken = (*_SIDES, *map(str.lower, answer_fields))
+    rest = {name: value for name, value in record.items() if str(name).lower() not in taken}
     if verdict := verdict_in({str(name).lower(): plain(value) for name, value in rest.items()}, names):
         raise BadRecord(
             f"its `{verdict}` may say which answer is the better. If `{answer_fields[0]}` always is, list "
             f"`{verdict}` in the objective's `harmless`; if not, put the answers in order with `transform`"
         )
-    if records.lookup(rest, names.prompt) is None and records.lookup(rest, "instruction") is not None:
+    if plain(records.lookup(rest, names.prompt)) is None and plain(records.lookup(rest, "instruction")) is not None:
         names = names._replace(prompt="instruction")
     for name in filter(rest.__contains__, names.conversation):
         if plain(rest[name]) in (chosen, rejected):  # only a copy
@@ -64,16 +76,16 @@ def _answer(record: Record, name: str, side: str) -> Any:
 def conversations_in(pair: Pair) -> tuple[Conversation, Conversation]:
     """Give the chosen and the rejected conversation, in which only what follows the prompt is to be learnt."""
     answers = [pair.chosen, pair.rejected]
-    if not pair.has_prompt:
+    has_prompt = pair.has_prompt
+    if not has_prompt:
         answers = [_transcript(answer) if isinstance(answer, str) else answer for answer in answers]
+    elif all(isinstance(answer, str) and _SPEAKER.match(answer) for answer in answers):
+        raise BadRecord("its answers are whole transcripts, with a prompt beside them; remove that with `transform`")
     turns = [as_turns(answer, "assistant") for answer in answers]
-    chosen, rejected = (
-        conversation_in({**pair.rest, "chosen": own, "rejected": other}, pair.names)
-        for own, other in (turns, turns[::-1])
-    )
+    chosen, rejected = _conversation(pair, *turns), _conversation(pair, *reversed(turns))
     alike = zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)
     num_prompts = len(list(takewhile(lambda both: both[0] == both[1], alike)))
-    if pair.has_prompt and spoken(turns[0][0], pair.names)[0] not in _ASKING_ROLES:
+    if has_prompt and spoken(turns[0][0], pair.names)[0] not in _ASKING_ROLES:
         num_prompts = min(num_prompts, len(chosen.messages) - len(turns[0]))  # answers may begin alike
     for side, conversation in zip(_SIDES, (chosen, rejected), strict=True):
         roles = [message["role"] for message in conversation.messages[num_prompts:]]
@@ -86,6 +98,17 @@ def conversations_in(pair: Pair) -> tuple[Conversation, Conversation]:
             )
         conversation.num_prompts = num_prompts
     return chosen, rejected
+
+
+def _conversation(pair: Pair, own: list[Any], other: list[Any]) -> Conversation:
+    """Read one answer as `chat` reads a chosen one. The other tells whether the prompt ends with an answer."""
+    try:
+        return conversation_in({**pair.rest, "chosen": own, "rejected": other}, pair.names)
+    except LacksPrompt:
+        raise BadRecord(
+            "an answer is a whole conversation that lacks the prompt beside it. If the two conversations are "
+            "right as they are, remove that prompt with `transform`"
+        ) from None
 
 
 def _transcript(text: str) -> list[dict[str, str]]:

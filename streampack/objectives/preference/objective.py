@@ -67,7 +67,7 @@ class Preference(Chat, tag="preference", frozen=True):
     def identity(self, tokenizer: Tokenizer) -> object:
         return keyed.digest(super().identity(tokenizer), self.chosen_field, self.rejected_field, self.share_prompt)
 
-    def check_batches(self, packing: Packing) -> None:
+    def _check_options(self) -> None:
         for name, reason in _REFUSED_OPTIONS.items():
             if getattr(self, name) != getattr(Chat(), name):
                 raise ConfigError(f"objective: leave `{name}` out of `preference`, since {reason}")
@@ -77,6 +77,7 @@ class Preference(Chat, tag="preference", frozen=True):
             raise ConfigError(f"objective: `chosen_field` and `rejected_field` are both `{self.chosen_field}`")
 
     def adapt(self, spec: RowSpec, packing: Packing, tokenizer: Tokenizer) -> RowSpec:
+        self._check_options()
         if not packing.keeps_documents_whole or packing.is_asked_to_split or packing.has_one_document_a_row:
             raise ConfigError(
                 "`preference` keeps a pair whole, and its answers apart: use the packing best_fit or greedy, with "
@@ -84,6 +85,12 @@ class Preference(Chat, tag="preference", frozen=True):
             )
         if spec.seq_len < LEAST_TOKENS:
             raise ConfigError(f"seq_len={spec.seq_len} leaves no room for a prompt and two answers; raise it")
+        if self.share_prompt and self.dense_mask and 0 < tokenizer.sliding_window < spec.seq_len:
+            raise ConfigError(
+                f"the model's config.json has a sliding window of {tokenizer.sliding_window:,} tokens, which the dense "
+                f"mask of `share_prompt` would override in rows of {spec.seq_len:,}. Set `dense_mask: false` and "
+                "call `streampack.isolate(model)`, or leave `share_prompt` out."
+            )
         return replace(super().adapt(spec, packing, tokenizer), extra_column="pair values")
 
     def fields(self, text_field: str) -> tuple[str, ...]:
