@@ -142,7 +142,7 @@ def test_texts_with_no_template_are_joined_and_end_with_eos(share_prompt):
 @pytest.mark.parametrize("options", [{}, {"share_prompt": True}, {"share_prompt": True, "flatten": True}], ids=str)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_a_batch_gives_the_logits_of_each_conversation_alone(options, attention):
-    model = tiny_model("llama", attn_implementation=attention)
+    model = tiny_model("llama")
     model.set_attn_implementation(attention)
     batch = next(iter(pairs(PAIRS, options)))
     logits = model(**batch).logits
@@ -161,10 +161,8 @@ def test_branches_describe_the_dense_mask_and_a_model_that_is_not_isolated_refus
     segments = torch.bucketize(torch.arange(512), lean["cu_seq_lens_q"], right=True)
     allowed = (segments[:, None] == segments).tril()
     for start, shared_end, rejected in lean["branches"].tolist():
-        assert start in lean["cu_seq_lens_q"] and lean["input_ids"].view(-1)[[shared_end, rejected]].tolist() == [
-            58,
-            58,
-        ]
+        assert start in lean["cu_seq_lens_q"]
+        assert lean["input_ids"].view(-1)[[shared_end, rejected]].tolist() == [ord(":")] * 2
         allowed[rejected:, shared_end:rejected] = False
     assert allowed.equal(torch.block_diag(*dense["attention_mask"][:, 0] == 0))
     for kind in ("llama", "gpt2", "qwen3"):
@@ -319,8 +317,8 @@ def test_a_pair_that_is_too_long_follows_overflow(share_prompt):
         limited(None)
 
 
-@pytest.mark.parametrize("options", [{}, {"share_prompt": True, "dense_mask": False}], ids=str)
-def test_a_mix_of_pairs_keeps_every_promise(tmp_path, options):
+def test_a_mix_of_pairs_keeps_every_promise(tmp_path):
+    options = {"share_prompt": True, "dense_mask": False}
     renamed = [{"q": one["prompt"], "chosen": one["chosen"], "rejected": one["rejected"]} for one in PAIRS]
     sources = {
         "a": {"path": write_jsonl(tmp_path / "a.jsonl", PAIRS)},
@@ -330,6 +328,10 @@ def test_a_mix_of_pairs_keeps_every_promise(tmp_path, options):
     assert {row.source for row in check_promises(sources, objective=objective(**options), **settings)} == {"a", "b"}
     with pytest.raises(ConfigError, match="in a stream of `preference`"):
         dataset(sources, objective="causal", **settings)
+
+
+def test_a_finite_pass_over_pairs_keeps_every_promise():
+    assert check_promises(PAIRS, objective=objective(), seq_len=256, global_batch_size=4)
 
 
 def test_a_phase_keeps_each_pair_whole_and_with_its_numbers():
