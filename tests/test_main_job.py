@@ -199,7 +199,7 @@ def test_the_command_line_starts_without_heavy_libraries(shards, tmp_path):
         ({"batch_size": True}, "batch_size=True"),
         ({"global_batch_size": 3}, "multiple of batch_size x world size"),
         ({"global_batch_size": 2**22}, "rows, not tokens"),
-        ({"where": ["score", ">=", 3]}, "it is a list like"),
+        ({"where": [["score", ">="]]}, "it is a list like"),
         ({"where": [["language", "in", ["da", False]]]}, "quote words"),
         ({"steps": 1, "epochs": 1}, "give one"),
         ({"rank": 2, "world_size": 2}, "not in a world of 2"),

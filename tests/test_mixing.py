@@ -156,7 +156,7 @@ def test_skipped_steps_are_passed_over_and_kept_in_the_state(paths):
     expected = [row for row in global_rows([make(source)]) if not 5 <= row[0] <= 9]
     assert global_rows([skipping]) == expected
     resumed.load_state_dict(skipping.state_dict(next(iter(skipping))))
-    assert global_rows([resumed]) == expected[8:] and len(resumed) == 34
+    assert len(resumed) == 34 and global_rows([resumed]) == expected[8:]
 
 
 def test_validation_passes_once_over_each_sources_share(paths):

@@ -148,9 +148,11 @@ class Playhead:
             self.start_at(stream)
         self.mailbox.have_workers_run = False
         self.progress = Progress(self.stream)
-        return self._following(producing or partial(threads.running, num_threads=self.setup.topology.threads))
+        batches = self._following(producing or partial(threads.running, num_threads=self.setup.topology.threads))
+        _running.add(batches)
+        return batches
 
-    def _following(self, producing: Producing) -> Iterator[Batch]:
+    def _following(self, producing: Producing) -> Generator[Batch]:
         """Give the batches, and follow a load, a seek or a new epoch from the next batch on."""
         stream = None
         while stream is not self.stream:
