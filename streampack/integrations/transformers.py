@@ -168,8 +168,11 @@ class Trainer(transformers.Trainer):
         """Isolate the model just before its first batch, since only then is it sharded and on its device."""
         if self._must_isolate and self.model is not None:
             with self.accelerator.autocast():
-                isolate_all(self.model)
+                self._isolate(self.model)
             self._must_isolate = False
+
+    def _isolate(self, model: torch.nn.Module) -> None:
+        isolate_all(model)
 
     def _packed_loader(self, dataset: PackedDataset) -> Any:
         args = self.args
@@ -228,9 +231,13 @@ class Trainer(transformers.Trainer):
         self._batches_to_evaluate -= 1
         self._isolate_model()
         loss, logits, labels = super().prediction_step(model, inputs, *args, **options)
-        if num_targets and loss is not None and self._sums is not None:
-            self._sums += torch.stack([loss * num_targets, torch.full_like(loss, num_targets)])
+        self._note_loss(loss, num_targets)
         return loss, logits, labels
+
+    def _note_loss(self, loss: torch.Tensor | None, count: int) -> None:
+        """Add a loss that is the mean of `count` terms to the evaluation's."""
+        if count and loss is not None and self._sums is not None:
+            self._sums += torch.stack([loss * count, torch.full_like(loss, count)])
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **options: Any) -> Any:
         """Evaluate with a loss that is the mean over targets, and leave out the last step's empty rows."""

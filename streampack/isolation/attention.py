@@ -14,6 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks, packed_sequence_mask_function
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from streampack.errors import ConfigError
 from streampack.isolation import kernels
 from streampack.isolation.kernels import Reach, Segments
 
@@ -58,10 +59,19 @@ def _mask(replaced: str, arguments: dict[str, Any]) -> Any:
     if segments is None:
         return make_dense(**arguments)
     reach = _reach(arguments)
-    numbers = segments.numbers(arguments["batch_size"], arguments["q_length"]).to(arguments["device"])
-    arguments["mask_function"] = and_masks(arguments["mask_function"], packed_sequence_mask_function(numbers))
+    arguments["mask_function"] = _mask_function(segments, reach, arguments)
     arguments["allow_is_causal_skip"] = arguments["allow_is_bidirectional_skip"] = False
     return make_dense(**arguments) if reach is None else SegmentMask(segments, reach, make_dense, arguments)
+
+
+def _mask_function(segments: Segments, reach: Reach | None, arguments: dict[str, Any]) -> Callable[..., Any]:
+    branches, width = segments.branches, arguments["q_length"]
+    if branches is None:
+        numbers = segments.numbers(arguments["batch_size"], width).to(arguments["device"])
+        return and_masks(arguments["mask_function"], packed_sequence_mask_function(numbers))
+    if reach is None:  # the model's own function goes by column, and would cut a branch off from its prompt
+        raise ConfigError("its attention is in chunks, or has a pattern of its own")
+    return lambda row, _head, query, key: branches.may_attend(row * width + query, row * width + key, reach.before)
 
 
 def _reach(arguments: dict[str, Any]) -> Reach | None:
@@ -108,11 +118,12 @@ def _by_segment(
     is_dense_quicker = query.is_cuda and width <= _WIDEST_DENSE_ROW
     if dtype is None and (is_dense_quicker or torch.compiler.is_compiling()):  # a graph cannot loop over segments
         return None
-    query, key, value = (tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value))
+    tensors = [tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)]
     if dtype is None:
-        output = kernels.one_by_one(query, key, value, mask.segments, mask.reach, scale, dropout)
+        output = kernels.attend(kernels.one_by_one, tensors, mask.segments, mask.reach, scale, dropout)
     else:
-        output = kernels.in_one_call(query.to(dtype), key.to(dtype), value.to(dtype), mask.segments, mask.reach, scale)
+        tensors = [tensor.to(dtype) for tensor in tensors]
+        output = kernels.attend(kernels.in_one_call, tensors, mask.segments, mask.reach, scale)
     return output.unflatten(0, (num_rows, width))
 
 

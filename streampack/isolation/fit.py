@@ -9,7 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from streampack.batch.masks import additive_mask
 from streampack.errors import ConfigError
-from streampack.isolation.attention import current_call
+from streampack.isolation.attention import PREFIX, current_call
+from streampack.isolation.branches import branches_of, forks_in
 from streampack.isolation.kernels import Segments
 
 Inputs = dict[str, Any]
@@ -25,6 +26,7 @@ class Fit:
     is_flat: bool = False  # all rows as one, as kernels for linear and sparse attention need
     has_position_axes: bool = False  # positions in the text and on three axes of a video, as Qwen's VL models need
     is_dense: bool = False  # an additive mask, for a model that looks at nothing else
+    branch_fault: str | None = None  # why the model cannot take a `share_prompt` batch
 
 
 def forward_fitted(model: Any, forward: Callable[..., Any], *given: Any, **inputs: Any) -> Any:
@@ -35,7 +37,8 @@ def forward_fitted(model: Any, forward: Callable[..., Any], *given: Any, **input
     _refuse_hazards(model, fit, segments, inputs)
     num_rows, width = inputs["position_ids"].shape
     inputs = _with_boundaries(inputs, fit, segments)
-    if fit.is_dense:
+    # Without our attention, only a mask can tell a model of the branches.
+    if fit.is_dense or (segments.branches and not fit.implementation.startswith(PREFIX)):
         inputs["attention_mask"] = _dense_mask(segments, inputs["position_ids"], fit.is_causal, model.dtype)
     if fit.is_flat:
         given, inputs = _reshaped((given, inputs), (num_rows, width), (1, num_rows * width))
@@ -59,20 +62,26 @@ def _segments_of(inputs: Inputs, fit: Fit) -> Segments | None:
     is_plain = mask is None or getattr(mask, "ndim", None) == 2
     if edges is not None and is_plain:
         # A compiled model would be compiled again for each new length.
-        return Segments(edges, positions.shape[1] if torch.compiler.is_compiling() else inputs["max_length_q"])
-    if fit.is_causal or is_plain or not isinstance(mask, torch.Tensor) or not mask.is_floating_point():
+        longest = positions.shape[1] if torch.compiler.is_compiling() else inputs["max_length_q"]
+        forks = inputs.get("branches")
+        return Segments(edges, longest, None if forks is None else branches_of(edges, forks))
+    if is_plain or not isinstance(mask, torch.Tensor) or not mask.is_floating_point():
         return None
-    return _segments_of_dense_mask(mask, positions)
+    return _segments_of_dense_mask(mask, positions, fit.is_causal)
 
 
 @torch.compiler.disable
-def _segments_of_dense_mask(mask: torch.Tensor, positions: torch.Tensor) -> Segments | None:
-    """Recognize an isolated `mlm` batch, so that the model's own config can give the window and the mask's type."""
+def _segments_of_dense_mask(mask: torch.Tensor, positions: torch.Tensor, is_causal: bool) -> Segments | None:
+    """Recognize a batch of `mlm` or `share_prompt`, so that the model can give the window and the mask's type."""
     is_start = positions == positions[:, :1]
     starts = is_start.flatten().nonzero()[:, 0]
     edges = torch.nn.functional.pad(starts, (0, 1), value=positions.numel()).int()
     segments = Segments(edges, positions.shape[1])
-    ours = _dense_mask(segments, positions, False, mask.dtype)
+    if is_causal:
+        if not len(forks := forks_in(positions)):
+            return None
+        segments = segments._replace(branches=branches_of(edges, forks))
+    ours = _dense_mask(segments, positions, is_causal, mask.dtype)
     return segments if (mask == 0).equal(ours == 0) else None
 
 
@@ -80,6 +89,11 @@ def _refuse_hazards(model: Any, fit: Fit, segments: Segments, inputs: Inputs) ->
     text_config = model.config.get_text_config()
     if text_config._attn_implementation != fit.implementation:
         raise ConfigError("the model's attention was changed after `streampack.isolate(model)`: call that again")
+    if segments.branches and fit.branch_fault:
+        raise ConfigError(
+            f"{type(model).__name__} cannot take a batch with `share_prompt`: {fit.branch_fault}. "
+            "Leave `share_prompt` out, so that each answer has its own copy of the prompt."
+        )
     if inputs.get("token_type_ids") is not None and text_config is not model.config:
         raise ConfigError(
             "a multimodal model takes a `token_type_ids` of 1 for an image, whose tokens see later ones. "
@@ -100,7 +114,7 @@ def _refuse_hazards(model: Any, fit: Fit, segments: Segments, inputs: Inputs) ->
 def _with_boundaries(inputs: Inputs, fit: Fit, segments: Segments) -> Inputs:
     """Return the inputs with the boundaries and no mask, and with the positions that the model expects."""
     positions = inputs["position_ids"]
-    inputs = {key: value for key, value in inputs.items() if key != "attention_mask"}
+    inputs = {key: value for key, value in inputs.items() if key not in ("attention_mask", "branches")}
     inputs["position_ids"] = positions - positions[:, :1] + fit.first_position
     inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = segments.edges
     inputs["max_length_q"] = inputs["max_length_k"] = segments.longest
@@ -110,6 +124,9 @@ def _with_boundaries(inputs: Inputs, fit: Fit, segments: Segments) -> Inputs:
 
 
 def _dense_mask(segments: Segments, positions: torch.Tensor, is_causal: bool, dtype: torch.dtype) -> torch.Tensor:
+    if segments.branches:
+        is_seen = segments.branches.visibility(*positions.shape)
+        return is_seen.new_zeros((), dtype=dtype).where(is_seen, torch.finfo(dtype).min)
     columns = torch.arange(positions.shape[1], device=positions.device)
     return additive_mask(segments.numbers(*positions.shape), columns, is_causal, dtype, None)
 

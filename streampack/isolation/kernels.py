@@ -3,11 +3,14 @@
 Queries, keys and values are [tokens, heads, width], with all rows of the batch end to end.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import pad, scaled_dot_product_attention
+
+from streampack.isolation.branches import Branches
 
 _QUERIES_AT_ONCE = 512  # of a segment that is longer than its layer's window
 _WIDEST_FLASH_HEAD = 256
@@ -18,6 +21,7 @@ class Segments(NamedTuple):
 
     edges: torch.Tensor
     longest: int
+    branches: Branches | None = None  # with `share_prompt`
 
     def numbers(self, num_rows: int, width: int) -> torch.Tensor:
         """Return each token's segment, counted over the whole batch."""
@@ -41,6 +45,22 @@ def flash_dtype(query: torch.Tensor, value: torch.Tensor, dropout: float) -> tor
         return None
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else value.dtype
     return dtype if dtype in (torch.bfloat16, torch.float16) else None
+
+
+def attend(
+    kernel: Callable[..., torch.Tensor], tensors: list[torch.Tensor], segments: Segments, *options: Any
+) -> torch.Tensor:
+    """Run one of the kernels below on the queries, keys and values, with a prompt gathered before each branch.
+
+    The prompt's queries are gathered too. Then each segment is square, so that causality and windows go by position
+    in any kernel, wherever it aligns fewer queries than keys.
+    """
+    branches = segments.branches
+    if branches is None:
+        return kernel(*tensors, segments, *options)
+    sources, originals = branches.sources.to(tensors[0].device), branches.originals.to(tensors[0].device)
+    unfolded = [tensor.index_select(0, sources) for tensor in tensors]
+    return kernel(*unfolded, Segments(branches.edges, segments.longest), *options).index_select(0, originals)
 
 
 def in_one_call(

@@ -1,6 +1,6 @@
 """Find the cheapest form in which a transformers model keeps documents apart, by trying each on a probe."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial, update_wrapper
 from typing import Any
@@ -11,11 +11,13 @@ from transformers import PreTrainedModel
 
 from streampack.errors import ConfigError
 from streampack.isolation.attention import PREFIX, REPLACEABLE
+from streampack.isolation.backbone import ThroughModel
 from streampack.isolation.check import evaluating
 from streampack.isolation.fit import Fit, forward_fitted
 from streampack.isolation.probe import Probe
 
 _WINDOWS = ("sliding_window", "attention_chunk_size", "local_attention")  # settings that a dense mask would override
+_SPANS = (*_WINDOWS, "window_size")  # likewise, or that a model counts in columns and not in positions
 _REMEDIES = (
     'Give it one document a row with `packing: "none"`, or accept that documents see each other with the '
     "objective's `isolate: false`. A model with recurrent layers may only lack its kernels: install those that it "
@@ -45,7 +47,19 @@ def isolate_all(module: torch.nn.Module) -> int:
     return len(found)
 
 
-def _isolate(inner: Any, runnable: torch.nn.Module) -> None:
+def backbone_of(model: torch.nn.Module) -> Any:
+    """Return the part of a transformers model, however it is wrapped, that gives its hidden states."""
+    return next(_text_models_in(model)).base_model
+
+
+def isolate_backbone(model: torch.nn.Module) -> None:
+    """Isolate a decoder below its head, which may pool the tokens or call the backbone in a way of its own."""
+    backbone = backbone_of(model)
+    runnable = _runnable(model, backbone)
+    _isolate(backbone, runnable if runnable is backbone else ThroughModel(runnable, backbone), is_decoder=True)
+
+
+def _isolate(inner: Any, runnable: torch.nn.Module, is_decoder: bool = False) -> None:
     config = inner.config.get_text_config()
     fit = getattr(inner, "streampack_fit", None)
     if fit and fit.implementation == config._attn_implementation:
@@ -59,7 +73,7 @@ def _isolate(inner: Any, runnable: torch.nn.Module) -> None:
     implementation, inner.streampack_fit = config._attn_implementation, None
     try:
         with evaluating(runnable):
-            _find_fit(runnable, inner)
+            _find_fit(runnable, inner, is_decoder or _is_causal(inner))
     except BaseException:
         config._attn_implementation_internal, inner.streampack_fit = implementation, None
         raise
@@ -83,30 +97,53 @@ def _runnable(model: Any, inner: Any) -> Any:
     return model if is_sharded else inner
 
 
-def _find_fit(call: Any, model: Any) -> None:
+def _is_causal(model: Any) -> bool:
+    is_causal = model.can_generate() or any(getattr(module, "is_causal", False) for module in model.modules())
+    return is_causal and getattr(model.config.get_text_config(), "is_causal", True)
+
+
+def _find_fit(call: Any, model: Any, is_causal: bool) -> None:
     """Leave the model with the first fit that passes the probe."""
     config = model.config.get_text_config()
-    is_causal = model.can_generate() or any(getattr(module, "is_causal", False) for module in model.modules())
-    is_causal = is_causal and getattr(config, "is_causal", True)
     own = Fit(config._attn_implementation.removeprefix(PREFIX), is_causal, _first_position(model))
     probe = Probe(call, model, is_causal)
     faults: dict[Fit, str | Exception] = {}
     for fit in _fits(model, own):
         config._attn_implementation_internal, model.streampack_fit = fit.implementation, fit
-        try:
-            fault = probe.fault()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # each family refuses a form in its own way
-            faults[fit] = error
-            continue
+        fault = _tried(probe.fault)
         if fault is None:
+            model.streampack_fit = replace(fit, branch_fault=_branch_fault(config, fit, probe))
             return
         faults[fit] = fault
     found = faults[own]
     if isinstance(found, Exception):
         raise ConfigError(f"{type(model).__name__} cannot take a packed batch ({found}). {_REMEDIES}") from found
     raise ConfigError(f"{type(model).__name__} {found}. {_REMEDIES}")
+
+
+def _tried(find_fault: Callable[[], str | None]) -> str | Exception | None:
+    try:
+        return find_fault()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # each family refuses a form in its own way
+        return error
+
+
+def _branch_fault(config: Any, fit: Fit, probe: Probe) -> str | None:
+    """Say why a model cannot take pairs that share their prompts. The probe is too short to show a window."""
+    if not fit.is_causal:
+        return "it is no decoder"
+    if fit.implementation.removeprefix(PREFIX) not in REPLACEABLE:
+        return f'it runs {fit.implementation}, and was not loaded with attn_implementation="sdpa"'
+    if getattr(config, "index_topk", None):
+        return "its sparse attention would choose keys among those of both answers"
+    if not fit.implementation.startswith(PREFIX) and any(getattr(config, name, None) for name in _SPANS):
+        return "its window of attention does not go by position"
+    fault = _tried(probe.branch_fault)
+    if isinstance(fault, Exception):
+        return str(fault) or repr(fault)
+    return fault and f"it {fault}"
 
 
 def _first_position(model: Any) -> int:

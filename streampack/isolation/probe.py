@@ -19,6 +19,8 @@ _EARLY, _LATE = slice(7, 14), slice(14, 20)  # the two parts of the watched docu
 _LENGTHS = [[11, 21], *[[7, 13, 12]] * 4]
 # The first row only has other boundaries than the rest. The others are a row, its twin, and two changed copies.
 _PLAIN, _TWIN, _NEW_NEIGHBOURS, _NEW_END = 1, 2, 3, 4
+# As a pair, a row is the early part, a chosen answer of both neighbours, and the late part as the rejected branch.
+_PAIR = [column for part in (_EARLY, _BEFORE, _AFTER, _LATE) for column in range(part.start, part.stop)]
 # What rounding may leave, as a share of the response to a changed token: in 32 bits, and in fewer.
 _LEAK_NOISE = {True: 1e-4, False: 2e-3}
 _ALONE_NOISE = {True: 2e-2, False: 2e-1}
@@ -37,7 +39,15 @@ class Probe:
 
     def fault(self) -> str | None:
         """Say what the model does wrong on a packed batch, if anything."""
-        outputs = token_outputs(self._call(**self._inputs))
+        return self._judge(token_outputs(self._call(**self._inputs)), "lets packed documents see each other")
+
+    def branch_fault(self) -> str | None:
+        """Say what the model does wrong on pairs that share their prompts, if anything."""
+        outputs = token_outputs(self._call(**_as_pairs(self._inputs)))
+        leak = "lets the rejected answer see the chosen one, as recurrent and convolutional layers do"
+        return self._judge(outputs[:, np.argsort(_PAIR).tolist()], leak)
+
+    def _judge(self, outputs: torch.Tensor, leak: str) -> str | None:
         plain = outputs[_PLAIN]
         changes = (outputs - plain).abs().mean(dim=-1)
         response = changes[_NEW_END, _LATE].mean()
@@ -45,7 +55,7 @@ class Probe:
             return "gives outputs that are not finite, or that do not depend on its input"
         tolerance = 4 * changes[_TWIN].max() + _LEAK_NOISE[self._is_precise] * response
         if changes[_NEW_NEIGHBOURS, _WATCHED].max() > tolerance:
-            return "lets packed documents see each other"
+            return leak
         if self._is_causal and changes[_NEW_END, _EARLY].max() > tolerance:
             return "lets a token see later ones"
         # The median, since rounding may send a token to another expert.
@@ -53,6 +63,22 @@ class Probe:
         if gap > _ALONE_NOISE[self._is_precise] * response:
             return "gives a packed document other outputs than it has alone"
         return None
+
+
+def _as_pairs(inputs: dict[str, Any]) -> dict[str, Any]:
+    ids = inputs["input_ids"][:, _PAIR]
+    num_rows, width = ids.shape
+    prompt_length, branch_length = _EARLY.stop - _EARLY.start, _LATE.stop - _LATE.start
+    positions = [*range(width - branch_length), *range(prompt_length, prompt_length + branch_length)]
+    edges = (torch.arange(num_rows + 1, device=ids.device) * width).int()
+    return {
+        "input_ids": ids,
+        "position_ids": ids.new_tensor([positions] * num_rows),
+        "seq_idx": torch.zeros_like(ids, dtype=torch.int32),
+        "cu_seq_lens_q": edges,
+        "max_length_q": width,
+        "branches": edges[:-1, None] + edges.new_tensor([0, prompt_length, width - branch_length]),
+    }
 
 
 def _made_up_batch(model: Any) -> dict[str, Any]:
