@@ -12,7 +12,7 @@ import peft
 import pytest
 import torch
 import transformers
-from families import DECODERS, ENCODERS, TEXTS, batch_for, gaps, model_of
+from families import DECODERS, ENCODERS, TEXTS, batch_for, gaps, logits_and_gradients, model_of
 from helpers import ROOT, dataset, torchrun
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -215,6 +215,65 @@ def test_both_kernels_equal_a_dense_mask(lengths, reach, key_heads, value_width)
     with mock.patch.multiple(kernels, varlen_attn=stand_in_for_the_cuda_kernel, _QUERIES_AT_ONCE=7):
         torch.testing.assert_close(kernels.one_by_one(*tensors, segments, Reach(*reach), 0.3, 0.0), expected)
         torch.testing.assert_close(kernels.in_one_call(*tensors, segments, Reach(*reach), 0.3), expected)
+
+
+def shared_pairs(**options):
+    records = [{"prompt": TEXTS[n][:14], "chosen": TEXTS[n + 1][:20], "rejected": TEXTS[n + 2][:20]} for n in range(5)]
+    objective = {"kind": "preference", "share_prompt": True, "dense_mask": False, **options}
+    return next(iter(dataset(records, seq_len=112, shuffle=False, objective=objective)))
+
+
+def gaps_of_pairs(model, reference, batch):
+    """How far the answers' logits and their gradients are from those of each conversation alone."""
+    places = torch.arange(batch["input_ids"].numel()).view_as(batch["input_ids"])
+    ids, positions = batch["input_ids"].flatten(), batch["position_ids"].flatten()
+    logits, ours, theirs = model(**batch).logits.flatten(0, 1), [], []
+    for pair in zip(*batch.by_pair(places), strict=True):
+        prompt = ids[pair[0][0] - positions[pair[0][0]] : pair[0][0]]
+        for targets in (answer[answer > 0] for answer in pair):
+            ours.append(logits[targets - 1])
+            alone = reference(input_ids=torch.cat([prompt, ids[targets]])[None], use_cache=False).logits[0]
+            theirs.append(alone[len(prompt) - 1 : -1])
+    found = logits_and_gradients(model, torch.cat(ours)), logits_and_gradients(reference, torch.cat(theirs))
+    return [float((packed - alone).abs().max() / alone.abs().max()) for packed, alone in zip(*found, strict=True)]
+
+
+@pytest.mark.parametrize("family", [family for family in DECODERS if outcomes()[family] != "Refused"])
+def test_answers_that_share_a_prompt_match_each_conversation_alone_or_are_refused(family):
+    model = isolate(model_of(family))
+    refused = re.search(r"^\| No `share_prompt` \|.*", (ROOT / "docs/how-to/models.md").read_text(), re.M)[0]
+    for batch in (shared_pairs(), shared_pairs(dense_mask=True)):
+        if f"`{family}`" in refused:
+            with pytest.raises(ConfigError, match="Leave `share_prompt` out"):
+                model(**batch)
+            continue
+        with mock.patch.object(kernels, "one_by_one", wraps=kernels.one_by_one) as by_segment:
+            assert max(gaps_of_pairs(model, model_of(family), batch)) < ROUNDING
+        assert by_segment.called == (outcomes()[family] == "By segment")
+
+
+def test_a_shared_prompt_goes_to_the_cuda_kernel_as_torch_takes_it():
+    model = isolate(model_of("gemma3_text")).train()
+    model.activation_checkpointing_enable()
+    kernel = mock.Mock(wraps=stand_in_for_the_cuda_kernel)
+    with mock.patch.multiple(kernels, varlen_attn=kernel, flash_dtype=lambda *_: torch.float32):
+        assert max(gaps_of_pairs(model, model_of("gemma3_text"), shared_pairs())) < ROUNDING
+    assert kernel.called
+
+
+@pytest.mark.parametrize("dense_mask", [True, False])
+def test_a_recurrent_layer_that_keeps_documents_apart_still_cannot_share_a_prompt(dense_mask):
+    def running_sum(_, given, named):
+        positions, hidden = named["position_ids"][..., None], given[0]
+        sums = hidden.cumsum(1)
+        starts = torch.arange(hidden.shape[1])[:, None].where(positions == 0, 0).cummax(1).values
+        return (sums - (sums - hidden).gather(1, starts.expand_as(hidden)),), named
+
+    model = model_of("llama")
+    model.model.layers[0].register_forward_pre_hook(running_sum, with_kwargs=True)
+    isolate(model)(**shared_pairs(share_prompt=False, dense_mask=True))
+    with pytest.raises(ConfigError, match="see the chosen one"):
+        model(**shared_pairs(dense_mask=dense_mask))
 
 
 def with_trainer(model, data, folder, **options):

@@ -21,13 +21,13 @@ from streampack.errors import ConfigError
 from streampack.integrations.pairs import Pairs
 from streampack.integrations.transformers import Trainer
 from streampack.isolation.models import backbone_of, isolate_backbone
-from streampack.objectives.preference import Preference
+from streampack.objectives import Preference
 
 # These settings are for TRL's own preparation of data. Each has its counterpart among the dataset's.
 _COUNTERPARTS = {
     "max_length": "`seq_len`",
     "truncation_mode": "the packing's `overflow`",
-    "chat_template_path": "the objective's `chat_template`",
+    "chat_template_path": "the objective's `template`",
     "eos_token": "`eos`",
 }
 _REFUSED = {
@@ -216,5 +216,5 @@ def _require_pairs(dataset: Any) -> None:
         playhead_of(dataset).setup.config.objective, Preference
     ):
         raise ConfigError(
-            f"this trainer takes a PackedDataset with `objective: preference`, and this {type(dataset).__name__} is none"
+            f"this trainer takes a PackedDataset with `objective: preference`, unlike this {type(dataset).__name__}"
         )

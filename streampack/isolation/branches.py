@@ -24,7 +24,7 @@ class Branches(NamedTuple):
     positions: Tensor
 
     def may_attend(self, query: Tensor, key: Tensor, reach: int = -1) -> Tensor:
-        """Tell whether the token at one place sees that at another, at most `reach` positions back unless that is -1."""
+        """Tell whether one place sees another, which is at most `reach` positions back unless that is -1."""
         is_in_piece = (self.piece_start[query] <= key) & (key <= query)
         is_in_prompt = (self.prompt_start[query] <= key) & (key < self.prompt_end[query])
         is_seen = is_in_piece | is_in_prompt

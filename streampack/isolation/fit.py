@@ -12,6 +12,7 @@ from streampack.errors import ConfigError
 from streampack.isolation.attention import PREFIX, current_call
 from streampack.isolation.branches import branches_of, forks_in
 from streampack.isolation.kernels import Segments
+from streampack.objectives.preference.objective import NeedsIsolation
 
 Inputs = dict[str, Any]
 
@@ -59,13 +60,15 @@ def _segments_of(inputs: Inputs, fit: Fit) -> Segments | None:
     if positions is None or positions.ndim != 2:
         return None
     mask = mask.get("full_attention", ()) if isinstance(mask, dict) else mask
-    is_plain = mask is None or getattr(mask, "ndim", None) == 2
+    is_plain = mask is None or isinstance(mask, NeedsIsolation) or getattr(mask, "ndim", None) == 2
     if edges is not None and is_plain:
         # A compiled model would be compiled again for each new length.
         longest = positions.shape[1] if torch.compiler.is_compiling() else inputs["max_length_q"]
         forks = inputs.get("branches")
         return Segments(edges, longest, None if forks is None else branches_of(edges, forks))
     if is_plain or not isinstance(mask, torch.Tensor) or not mask.is_floating_point():
+        return None
+    if any(inputs.get(name) is not None for name in ("cache", "past_key_values")):  # as in `generate`
         return None
     return _segments_of_dense_mask(mask, positions, fit.is_causal)
 
