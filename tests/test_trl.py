@@ -1,12 +1,14 @@
 """Our DPOTrainer and RewardTrainer give what TRL's own give on the same pairs, and resume as our Trainer does."""
 
 import json
+import re
 
 import datasets
 import peft
 import pytest
 import torch
-from helpers import ROOT, dataset, torchrun
+import yaml
+from helpers import ROOT, dataset, torchrun, write_jsonl
 from stock_trl import compare, made_up_pairs, packed, tiny_model, tokenizer_of_bytes, trainer_of
 
 from streampack import ConfigError, isolate
@@ -76,6 +78,21 @@ def test_a_resumed_run_ends_with_the_same_weights(tokenizer, tmp_path, kind):
         return trainer.model.state_dict()
 
     torch.testing.assert_close(weights(None), weights(str(tmp_path / "checkpoint-1")), rtol=0, atol=0)
+
+
+def test_the_guide_saves_a_trained_model(tokenizer, tmp_path, monkeypatch):
+    guide = (ROOT / "docs/tutorials/dpo.md").read_text()
+    record, script = (re.search(rf"```{language}\n(.*?)```", guide, re.S)[1] for language in ("json", "python"))
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(tmp_path / "data/preferences.jsonl", [json.loads(record)] * 8)
+    for part in (tokenizer, before := tiny_model(tokenizer)):
+        part.save_pretrained("checkpoints/chat/final")
+    config = yaml.safe_load((ROOT / "configs/preference.yaml").read_text())
+    (tmp_path / "configs").mkdir()
+    small = {"seq_len": 128, "tokenizer": str(tmp_path / "checkpoints/chat/final")}
+    (tmp_path / "configs/preference.yaml").write_text(yaml.safe_dump(config | small))
+    exec(script, {})
+    assert not type(before).from_pretrained("checkpoints/dpo/final").lm_head.weight.equal(before.lm_head.weight)
 
 
 def test_what_cannot_be_honoured_is_an_error(tokenizer, tmp_path):

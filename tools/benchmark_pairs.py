@@ -7,7 +7,6 @@ tools/benchmark_pairs.py pairs.json   # a list of records in TRL's conversationa
 import argparse
 import copy
 import json
-import random
 import tempfile
 import time
 from pathlib import Path
@@ -49,28 +48,24 @@ def tokenizer_for(records, vocab_size):
     return tokenizer.train_new_from_iterator(texts, vocab_size, show_progress=False)
 
 
-def sample(records, tokenizer, count):
-    """Draw pairs that TRL would not truncate, so that every way trains on the same tokens."""
-
-    def length(record, side):
-        return len(tokenizer.apply_chat_template(record["prompt"] + record[side])["input_ids"])
-
-    fitting = [record for record in records if max(length(record, side) for side in SIDES) <= trl.DPOConfig.max_length]
-    return random.Random(0).sample(fitting, count)
-
-
 def timed(way, model, records, tokenizer, seq_len):
     """Return the seconds of one pass of training, by the clock and on the CPU."""
     if way == "trl":
         kind, data = trl.DPOTrainer, datasets.Dataset.from_list(records)
     else:
         objective = {"kind": "preference", **OBJECTIVES[way]}
-        shape = {"seq_len": seq_len, "batch_size": 1, "global_batch_size": 1}
+        shape = {
+            "seq_len": seq_len,
+            "batch_size": 1,
+            "global_batch_size": 1,
+            "packing": {"kind": "best_fit", "overflow": "error"},
+        }
         kind, data = DPOTrainer, PackedDataset.from_records(records, tokenizer=tokenizer, objective=objective, **shape)
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
         device = {"use_cpu": not HAS_GPU, "bf16": HAS_GPU}
-        arguments = trl.DPOConfig(folder, per_device_train_batch_size=8, num_train_epochs=1, **quiet, **device)
+        whole_pairs = {"per_device_train_batch_size": 8, "num_train_epochs": 1, "max_length": None}
+        arguments = trl.DPOConfig(folder, **whole_pairs, **quiet, **device)
         models = copy.deepcopy(model), copy.deepcopy(model)
         trainer = kind(*models, args=arguments, train_dataset=data, processing_class=tokenizer)
         trainer.remove_callback(transformers.PrinterCallback)
@@ -86,7 +81,7 @@ def main(arguments):
     )
     records = [in_trl_layout(record) for record in json.loads(Path(arguments.pairs).read_bytes())]
     tokenizer = tokenizer_for(records, config.vocab_size)
-    records = sample(records, tokenizer, arguments.count)
+    records = records[: arguments.count]
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(config)
     print(f"The output layer is {model.lm_head.weight.numel() / model.num_parameters():.0%} of the weights.")
@@ -101,7 +96,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pairs")
     parser.add_argument("--model", choices=MODELS, default="small")
-    parser.add_argument("--count", type=int, default=40, help="of pairs in a round")
-    parser.add_argument("--seq-len", type=int, default=2048)
+    parser.add_argument("--count", type=int, help="of pairs in a round, if not all")
+    parser.add_argument("--seq-len", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=3)
     main(parser.parse_args())

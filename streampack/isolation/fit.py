@@ -131,7 +131,7 @@ def _dense_mask(segments: Segments, positions: torch.Tensor, is_causal: bool, dt
         is_seen = segments.branches.visibility(*positions.shape)
         return is_seen.new_zeros((), dtype=dtype).where(is_seen, torch.finfo(dtype).min)
     columns = torch.arange(positions.shape[1], device=positions.device)
-    return additive_mask(segments.numbers(*positions.shape), columns, is_causal, dtype, None)
+    return additive_mask(segments.numbers(*positions.shape), columns, is_causal, dtype, None, None)
 
 
 def _reshaped(values: Any, old: tuple[int, int], new: tuple[int, int]) -> Any:
