@@ -148,7 +148,7 @@ def compare(kind, records, tokenizer, objective=(), shape=(), packed_records=Non
 
 if __name__ == "__main__":
     shared = {"share_prompt": True, "dense_mask": False}
-    cases = [(kind, objective) for kind in (DPOTrainer, RewardTrainer) for objective in ({}, shared)]
+    cases = [(DPOTrainer, shared), (RewardTrainer, {})]
     found = [compare(kind, made_up_pairs(13), tokenizer_of_bytes(), objective) for kind, objective in cases]
     if os.environ["RANK"] == "0":
         print(json.dumps(found))

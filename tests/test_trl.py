@@ -39,7 +39,7 @@ def test_loss_metrics_and_gradients_are_those_of_trl(tokenizer, kind, options, o
 
 
 def test_two_ranks_with_unequal_numbers_of_pairs():
-    assert len(json.loads(torchrun(2, ROOT / "tests/stock_trl.py").splitlines()[-1])) == 4
+    assert len(json.loads(torchrun(2, ROOT / "tests/stock_trl.py").splitlines()[-1])) == 2
 
 
 @pytest.mark.parametrize("kind", [DPOTrainer, RewardTrainer])

@@ -43,7 +43,12 @@ class Probe:
 
     def branch_fault(self) -> str | None:
         """Say what the model does wrong on pairs that share their prompts, if anything."""
-        outputs = token_outputs(self._call(**_as_pairs(self._inputs)))
+        inputs = _as_pairs(self._inputs)
+        outputs = token_outputs(self._call(**inputs))
+        # A bias by distance in the row, as ALiBi is, can be too faint to show in so short a pair.
+        spread = token_outputs(self._call(**{**inputs, "position_ids": 2 * inputs["position_ids"]}))
+        if spread.equal(outputs):
+            return "ignores `position_ids`, so the rejected answer would not follow on from the prompt"
         leak = "lets the rejected answer see the chosen one, as recurrent and convolutional layers do"
         return self._judge(outputs[:, np.argsort(_PAIR).tolist()], leak)
 
