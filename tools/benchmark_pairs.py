@@ -7,8 +7,10 @@ tools/benchmark_pairs.py pairs.json   # a list of records in TRL's conversationa
 import argparse
 import copy
 import json
+import random
 import tempfile
 import time
+from itertools import cycle, islice
 from pathlib import Path
 
 import datasets
@@ -48,6 +50,17 @@ def tokenizer_for(records, vocab_size):
     return tokenizer.train_new_from_iterator(texts, vocab_size, show_progress=False)
 
 
+def sample(records, tokenizer, count):
+    """Draw pairs that TRL's default length leaves whole, so that every way trains on the same tokens."""
+
+    def length(record, side):
+        return len(tokenizer.apply_chat_template(record["prompt"] + record[side])["input_ids"])
+
+    fitting = [record for record in records if max(length(record, side) for side in SIDES) <= trl.DPOConfig.max_length]
+    random.Random(0).shuffle(fitting)
+    return list(islice(cycle(fitting), count))
+
+
 def timed(way, model, records, tokenizer, seq_len):
     """Return the seconds of one pass of training, by the clock and on the CPU."""
     if way == "trl":
@@ -64,8 +77,7 @@ def timed(way, model, records, tokenizer, seq_len):
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
         device = {"use_cpu": not HAS_GPU, "bf16": HAS_GPU}
-        whole_pairs = {"per_device_train_batch_size": 8, "num_train_epochs": 1, "max_length": None}
-        arguments = trl.DPOConfig(folder, **whole_pairs, **quiet, **device)
+        arguments = trl.DPOConfig(folder, per_device_train_batch_size=8, num_train_epochs=1, **quiet, **device)
         models = copy.deepcopy(model), copy.deepcopy(model)
         trainer = kind(*models, args=arguments, train_dataset=data, processing_class=tokenizer)
         trainer.remove_callback(transformers.PrinterCallback)
@@ -81,14 +93,15 @@ def main(arguments):
     )
     records = [in_trl_layout(record) for record in json.loads(Path(arguments.pairs).read_bytes())]
     tokenizer = tokenizer_for(records, config.vocab_size)
-    records = records[: arguments.count]
+    records = sample(records, tokenizer, arguments.count)
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(config)
     print(f"The output layer is {model.lm_head.weight.numel() / model.num_parameters():.0%} of the weights.")
     for _ in range(arguments.rounds):  # the ways take turns, so that the machine's drift falls on all alike
-        times = {way: timed(way, model, records, tokenizer, arguments.seq_len) for way in ("trl", *OBJECTIVES)}
-        for way, (seconds, cpu_seconds) in times.items():
-            gains = f"{times['trl'][0] / seconds:.2f}x, and {times['trl'][1] / cpu_seconds:.2f}x in CPU time"
+        times = {}
+        for way in ("trl", *OBJECTIVES):
+            seconds, cpu_seconds = times[way] = timed(way, model, records, tokenizer, arguments.seq_len)
+            gains = f"{times['trl'][0] / seconds:.2f}x, and {times['trl'][1] / cpu_seconds:.2f}x by its {cpu_seconds:.0f} s of CPU time"
             print(f"{way}: {len(records) / seconds:.3g} pairs/s, {gains}", flush=True)
 
 
@@ -96,7 +109,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("pairs")
     parser.add_argument("--model", choices=MODELS, default="small")
-    parser.add_argument("--count", type=int, help="of pairs in a round, if not all")
-    parser.add_argument("--seq-len", type=int, default=4096)
+    parser.add_argument("--count", type=int, default=24, help="of pairs in a round; a short file repeats")
+    parser.add_argument("--seq-len", type=int, default=2048)
     parser.add_argument("--rounds", type=int, default=3)
     main(parser.parse_args())
