@@ -101,7 +101,8 @@ def main(arguments):
         times = {}
         for way in ("trl", *OBJECTIVES):
             seconds, cpu_seconds = times[way] = timed(way, model, records, tokenizer, arguments.seq_len)
-            gains = f"{times['trl'][0] / seconds:.2f}x, and {times['trl'][1] / cpu_seconds:.2f}x by its {cpu_seconds:.0f} s of CPU time"
+            gain, cpu_gain = times["trl"][0] / seconds, times["trl"][1] / cpu_seconds
+            gains = f"{gain:.2f}x, and {cpu_gain:.2f}x by its {cpu_seconds:.0f} s of CPU time"
             print(f"{way}: {len(records) / seconds:.3g} pairs/s, {gains}", flush=True)
 
 
