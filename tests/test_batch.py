@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from transformers import DynamicCache
 
 from streampack import ConfigError, CustomObjective, StateError
-from streampack.delivery import deliver
+from streampack.objectives import base
 
 FLAT = {"kind": "causal", "flatten": True}
 SHIFTED = {"kind": "causal", "shift": True}
@@ -51,7 +51,7 @@ def assert_boundaries_agree(batch, first_position=0):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_flat_batch_is_the_usual_one_end_to_end(seed, monkeypatch):
-    monkeypatch.setattr(deliver, "_DELIVERY_TOKENS", 1000)  # so that a plan has several deliveries
+    monkeypatch.setattr(base, "_RUN_TOKENS", 1000)  # so that a pass has several runs
     options = {"kind": "causal", "shift": seed % 2 == 1, "token_type_ids": True}
     pairs = zip(random_dataset(seed, options), random_dataset(seed, options | FLAT), strict=True)
     for usual, flat in islice(pairs, 12):
@@ -112,7 +112,7 @@ def test_flatten_belongs_to_the_stream_in_a_mix(saved):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_boundaries_say_what_the_dense_mask_does(seed, monkeypatch):
-    monkeypatch.setattr(deliver, "_DELIVERY_TOKENS", 1000)  # so that a plan has several deliveries
+    monkeypatch.setattr(base, "_RUN_TOKENS", 1000)
     options = UNMASKED | {"first_position": 2}
     pairs = zip(random_dataset(seed, options), random_dataset(seed, options | {"dense_mask": True}), strict=True)
     for batch, dense in islice(pairs, 12):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise, starmap
 from typing import Any, ClassVar
 
 import msgspec
@@ -17,6 +17,10 @@ from streampack.packing import Packing, RowSpec
 from streampack.tokenize import Tokenizer
 
 Arrays = dict[str, Any]
+# Rows become arrays this many tokens at a time: enough to share the cost of each operation,
+# and few enough to stay in the CPU's cache.
+_RUN_TOKENS = 1 << 17
+_NARROWING = 4  # batches that are narrowed have about this many times fewer tokens than their rows have room for
 
 
 class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, frozen=True):
@@ -131,7 +135,7 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
         return None
 
     def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
-        """Give each batch's arrays. The rows are few enough to stay in the CPU's cache, so all are built at once."""
+        """Give each batch's arrays. A batch is built when it is needed, along with the others of its run."""
         raise NotImplementedError
 
     def drop_repeats(self, batch: Arrays, rows: np.ndarray) -> np.ndarray | None:
@@ -141,6 +145,13 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
 
 def inputs_and_labels(batch: Arrays) -> tuple[Any, Any]:
     return (batch["inputs"], batch["targets"]) if "inputs" in batch else (batch["input_ids"], batch["labels"])
+
+
+def runs_of(num_rows: int, batch_size: int, spec: RowSpec) -> list[slice]:
+    """Divide rows into runs that become arrays together. Each but the last has the same number of whole batches."""
+    num_tokens = _RUN_TOKENS * _NARROWING if spec.pad_to else _RUN_TOKENS
+    size = batch_size * max(1, num_tokens // (batch_size * spec.seq_len))
+    return [slice(first, min(first + size, num_rows)) for first in range(0, num_rows, size)]
 
 
 def ids_of(rows: np.ndarray) -> np.ndarray:
@@ -154,14 +165,29 @@ def segment_edges(rows: np.ndarray) -> np.ndarray:
     return np.append(is_start.ravel().nonzero()[0], rows.size)
 
 
-def positions(edges: np.ndarray, width: int) -> np.ndarray:
-    """Give each token's place in its segment, from the `segment_edges` of rows of this width."""
+def positions(rows: np.ndarray) -> np.ndarray:
+    """Give each token's place in its segment."""
+    return next(positions_by_run(segment_edges(rows), rows.shape[1], [slice(0, len(rows))]))
+
+
+def positions_by_run(edges: np.ndarray, width: int, runs: list[slice]) -> Iterator[np.ndarray]:
     lengths = edges[1:] - edges[:-1]
     if are_long(lengths):
-        return gather(np.arange(width, dtype=np.int64), np.zeros_like(lengths), lengths).reshape(-1, width)
+        whole_row, zeros = np.arange(width, dtype=np.int64), np.zeros_like(lengths)
+        for own in places_by_run(edges, width, runs):
+            yield gather(whole_row, zeros[own], lengths[own]).reshape(-1, width)
+        return
     columns = np.arange(width, dtype=np.min_scalar_type(width))  # which moves the least memory
-    starts = columns[edges[:-1] % width].repeat(lengths).reshape(-1, width)
-    return np.subtract(columns, starts, out=starts).astype(np.int64)
+    first_columns = columns[edges[:-1] % width]
+    for own in places_by_run(edges, width, runs):
+        starts = first_columns[own].repeat(lengths[own]).reshape(-1, width)
+        yield np.subtract(columns, starts, out=starts).astype(np.int64)
+
+
+def places_by_run(places: np.ndarray, width: int, runs: list[slice]) -> Iterator[slice]:
+    """Say which of these sorted places in the flattened rows each run has."""
+    stops = places.searchsorted([run.stop * width for run in runs]).tolist()
+    return starmap(slice, pairwise([0, *stops]))
 
 
 def segment_numbers(rows: np.ndarray, num_joined: int = 1) -> np.ndarray:
@@ -186,7 +212,7 @@ def narrowed(rows: np.ndarray, batch_size: int, spec: RowSpec) -> tuple[np.ndarr
 
 
 def split(arrays: Arrays, widths: list[int], batch_size: int) -> Iterator[Arrays]:
-    """Cut arrays that hold the rows of several batches into those of each."""
+    """Cut a run's arrays into those of each batch."""
     by_batch = {}
     for key, array in arrays.items():
         batches = array.reshape(len(widths), batch_size, -1)

@@ -107,37 +107,43 @@ class Causal(Objective, tag="causal", frozen=True):
 
     def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
         rows, widths = base.narrowed(given.tokens, batch_size, spec)
+        runs = base.runs_of(len(rows), batch_size, spec)
         flagged = None if spec.pad_to else given.few_flagged
         inputs = rows[:, :-1] if self.shift else rows
-        ids, labels = self._ids_and_labels(rows, flagged)
-        labels[:, 0] = self.ignore_index
-        if self.shift:
-            arrays = {"inputs": ids[:, :-1], "targets": labels[:, 1:]}
-        else:
-            arrays = {"input_ids": ids, "labels": labels}
-        if self.token_type_ids:
-            arrays["token_type_ids"] = base.segment_numbers(inputs, batch_size if self.flatten else 1)
-        if spec.pad_to:
-            arrays["attention_mask"] = base.attention_mask(inputs)
         has_boundaries = self.isolate and not spec.pad_to
         if has_boundaries:
             edges = _segment_edges(inputs, None if self.shift else flagged)
+            positions = base.positions_by_run(edges, spec.seq_len, runs)
             batch_tokens = batch_size * spec.seq_len
-            arrays["position_ids"] = base.positions(edges, spec.seq_len)
-            arrays["seq_idx"] = boundaries.seq_idx(edges, spec.seq_len, batch_tokens if self.flatten else spec.seq_len)
+            restart_tokens = batch_tokens if self.flatten else spec.seq_len
+            seq_idx = boundaries.seq_idx_by_run(edges, spec.seq_len, runs, restart_tokens)
             variable_lengths = boundaries.variable_length_keys(edges, batch_tokens)
         most_ignored = len(flagged[0]) + batch_size if flagged else rows.size
         may_be_empty = not self.shift and most_ignored >= batch_size * min(widths)
 
-        for batch in base.split(arrays, widths, batch_size):
-            if self.flatten:
-                batch = {key: array.reshape(1, -1) for key, array in batch.items()}
+        built = self._by_flagged(rows, runs, flagged) if flagged else self._by_passes(rows, runs)
+        for run, (ids, labels) in zip(runs, built, strict=True):
+            labels[:, 0] = self.ignore_index
+            if self.shift:
+                arrays = {"inputs": ids[:, :-1], "targets": labels[:, 1:]}
+            else:
+                arrays = {"input_ids": ids, "labels": labels}
+            if self.token_type_ids:
+                arrays["token_type_ids"] = base.segment_numbers(inputs[run], batch_size if self.flatten else 1)
+            if spec.pad_to:
+                arrays["attention_mask"] = base.attention_mask(inputs[run])
             if has_boundaries:
-                batch.update(next(variable_lengths))
-                batch["use_cache"] = False  # with a cache, transformers does not look for packed rows
-            if may_be_empty and all((row == self.ignore_index).all() for row in batch["labels"]):
-                batch["num_items_in_batch"] = 1  # transformers then divides by this, not by zero
-            yield batch
+                arrays["position_ids"] = next(positions)
+                arrays["seq_idx"] = next(seq_idx)
+            for batch in base.split(arrays, widths[run.start // batch_size : run.stop // batch_size], batch_size):
+                if self.flatten:
+                    batch = {key: array.reshape(1, -1) for key, array in batch.items()}
+                if has_boundaries:
+                    batch.update(next(variable_lengths))
+                    batch["use_cache"] = False  # with a cache, transformers does not look for packed rows
+                if may_be_empty and all((row == self.ignore_index).all() for row in batch["labels"]):
+                    batch["num_items_in_batch"] = 1  # transformers then divides by this, not by zero
+                yield batch
 
     def drop_repeats(self, batch: Arrays, rows: np.ndarray) -> np.ndarray | None:
         return repeats.drop_repeats(batch, rows, self.max_repeats, self.ignore_index) if self.max_repeats else None
@@ -150,18 +156,27 @@ class Causal(Objective, tag="causal", frozen=True):
             unscored |= SPECIAL
         return np.where(tokens & unscored == 0, ids, self.ignore_index)
 
-    def _ids_and_labels(self, rows: np.ndarray, flagged: Flagged | None) -> tuple[np.ndarray, np.ndarray]:
-        if flagged is None:
-            ids = base.ids_of(rows)
-            return ids, self._labels(rows, ids)
-        # With few flags, it is quicker to copy the rows as they are, and then put those tokens right.
+    def _by_passes(self, rows: np.ndarray, runs: list[slice]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Give each run's ids and labels, by looking at every token's flags."""
+        for run in runs:
+            ids = base.ids_of(rows[run])
+            yield ids, self._labels(rows[run], ids)
+
+    def _by_flagged(
+        self, rows: np.ndarray, runs: list[slice], flagged: Flagged
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Give each run's ids and labels by copying its rows, and putting the few flagged tokens right."""
         places, tokens = flagged
         right_ids = base.ids_of(tokens)
-        ids = rows.astype(np.int64)
-        ids.put(places, right_ids)
-        labels = rows.astype(np.int64)  # which reads half as much as a copy would
-        labels.put(places, self._labels(tokens, right_ids))
-        return ids, labels
+        right_labels = self._labels(tokens, right_ids)
+        width = rows.shape[1]
+        places_in_run = places % (runs[0].stop * width)
+        for run, own in zip(runs, base.places_by_run(places, width, runs), strict=True):
+            ids = rows[run].astype(np.int64)
+            ids.put(places_in_run[own], right_ids[own])
+            labels = rows[run].astype(np.int64)  # which reads half as much as a copy would
+            labels.put(places_in_run[own], right_labels[own])
+            yield ids, labels
 
 
 def _segment_edges(rows: np.ndarray, flagged: Flagged | None) -> np.ndarray:

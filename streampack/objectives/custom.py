@@ -72,6 +72,6 @@ def _unpacked(rows: np.ndarray, keys: np.ndarray) -> Rows:
         is_padding=rows & PADDING != 0,
         is_target=is_target,
         segment_ids=base.segment_numbers(rows),
-        position_ids=base.positions(base.segment_edges(rows), rows.shape[1]),
+        position_ids=base.positions(rows),
         keys=keys,
     )

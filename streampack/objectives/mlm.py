@@ -64,10 +64,17 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         return found
 
     def batches(self, given: FlaggedRows, batch_size: int, spec: RowSpec, tokenizer: Tokenizer) -> Iterator[Arrays]:
-        rows, widths = base.narrowed(given.tokens, batch_size, spec)
+        keys = given.keys()
+        for run in base.runs_of(len(keys), batch_size, spec):
+            yield from self._masked(given.tokens[run], keys[run], batch_size, spec, tokenizer)
+
+    def _masked(
+        self, rows: np.ndarray, keys: np.ndarray, batch_size: int, spec: RowSpec, tokenizer: Tokenizer
+    ) -> Iterator[Arrays]:
+        rows, widths = base.narrowed(rows, batch_size, spec)
         ids, mask_id = base.ids_of(rows), self._mask_id(tokenizer)
         vocabulary = _vocabulary(tokenizer, (spec.bos, spec.eos, spec.pad, mask_id), self.unit == "word")
-        bits = _token_bits(given.keys(), rows.shape[1])
+        bits = _token_bits(keys, rows.shape[1])
 
         at = self._select(bits, rows, ids, vocabulary).ravel().nonzero()[0]
         originals = ids.ravel()[at]
@@ -90,10 +97,9 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
             arrays["attention_mask"] = base.attention_mask(rows)
         if is_packed_apart:
             first = tokenizer.first_position if self.first_position is None else self.first_position
-            edges = base.segment_edges(rows)
-            arrays["position_ids"] = base.positions(edges, rows.shape[1]) + first
+            arrays["position_ids"] = base.positions(rows) + first
             if not self.dense_mask:
-                return _with_boundaries(arrays, edges, batch_size)
+                return _with_boundaries(arrays, rows, batch_size)
         return base.split(arrays, widths, batch_size)
 
     def mask_windows(self, spec: RowSpec, tokenizer: Tokenizer) -> dict[str, int | None] | None:
@@ -119,10 +125,11 @@ class MaskedLM(Objective, tag="mlm", frozen=True):
         return is_selected
 
 
-def _with_boundaries(arrays: Arrays, edges: np.ndarray, batch_size: int) -> Iterator[Arrays]:
-    """Split arrays into batches, each with the keys that say where its segments lie."""
-    num_rows, width = arrays["input_ids"].shape
-    seq_idx = boundaries.seq_idx(edges, width, width)
+def _with_boundaries(arrays: Arrays, rows: np.ndarray, batch_size: int) -> Iterator[Arrays]:
+    """Split a run's arrays into batches, each with the keys that say where its segments lie."""
+    num_rows, width = rows.shape
+    edges = base.segment_edges(rows)
+    (seq_idx,) = boundaries.seq_idx_by_run(edges, width, [slice(0, num_rows)], width)
     batches = base.split({**arrays, "seq_idx": seq_idx}, [width] * (num_rows // batch_size), batch_size)
     for batch, keys in zip(batches, boundaries.variable_length_keys(edges, batch_size * width), strict=True):
         yield batch | keys
