@@ -104,9 +104,11 @@ def test_workers_change_nothing(shards, context, num_workers, persistent):
             assert [plain(batch) for batch in loader] == expected
     if persistent:  # they see a load too, even one from within a step
         batches = iter(reference)
-        data.load_state_dict(reference.state_dict([next(batches) for _ in range(5)][-1]))
+        state = reference.state_dict([next(batches) for _ in range(5)][-1])
         for loader in loaders:
+            data.load_state_dict(state)
             assert [plain(batch) for batch in loader] == expected[5:]
+            assert [plain(batch) for batch in loader] == expected  # the pass after a resumed one is whole
 
 
 @pytest.mark.parametrize("persistent", [False, True])
