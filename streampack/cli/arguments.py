@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 _UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30}
@@ -67,6 +68,17 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     _add_storage(parser)
 
 
+def _add_job(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or brace patterns")
+    parser.add_argument("--output", "-o", required=True, metavar="DIR", help="a new folder, local or remote")
+    parser.add_argument("--output-options", type=_options, metavar="JSON", help="in place of --storage-options")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+
+
+def _add_special_tokens(add: Callable[..., object]) -> None:
+    add("--special-tokens", choices=("text", "keep"), help="what a text that spells a special token gives")
+
+
 def _add_stream(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG_OR_SOURCE", help="a YAML config, or a folder, file or pattern")
     add = parser.add_argument_group("settings, which override a config's").add_argument
@@ -77,7 +89,7 @@ def _add_stream(parser: argparse.ArgumentParser) -> None:
         add(f"--{name}", type=int, metavar="N")
     for name in ("packing", "objective"):
         add(f"--{name}", type=_value, metavar="KIND", help="a name, or JSON with its options")
-    add("--special-tokens", choices=("text", "keep"), help="what a text that spells a special token gives")
+    _add_special_tokens(add)
     add("--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help="any other; repeatable")
     _add_reading(parser)
 
@@ -98,8 +110,7 @@ def make_parser() -> argparse.ArgumentParser:
         "raw/ --output data/corpus",
         "'crawl/*.jsonl.gz' --output s3://bucket/corpus --where 'score >= 3'",
     )
-    shard.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, globs or brace patterns")
-    shard.add_argument("--output", "-o", required=True, metavar="DIR", help="a new folder, local or remote")
+    _add_job(shard)
     shard.add_argument("--shard-size", type=_size, metavar="SIZE", help="before compression (default: 16MB to 256MB)")
     shard.add_argument(
         "--level", type=int, choices=range(1, 23), default=3, metavar="1-22", help="of zstd (default: 3)"
@@ -107,9 +118,21 @@ def make_parser() -> argparse.ArgumentParser:
     shard.add_argument("--plain-tar", action="store_true", help="no compression, for other WebDataset readers")
     shard.add_argument("--no-shuffle", action="store_true", help="keep the documents' order")
     shard.add_argument("--seed", type=int, default=0, help="of the shuffle (default: 0)")
-    shard.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
-    shard.add_argument("--output-options", type=_options, metavar="JSON", help="in place of --storage-options")
     _add_reading(shard)
+
+    tokenize = command(
+        "tokenize",
+        "write a source's ids as Megatron's .bin and .idx; if it is stopped, the same command finishes the job",
+        "data/corpus --tokenizer google-t5/t5-small --output data/tokens",
+        "'crawl/*.jsonl.gz' --tokenizer my_module:MyTokenizer --output s3://bucket/tokens",
+    )
+    _add_job(tokenize)
+    tokenize.add_argument("--tokenizer", required=True, help="a Hub name, folder or file, or MODULE:OBJECT in Python")
+    for role in ("bos", "eos"):
+        tokenize.add_argument(f"--{role}", type=_value, metavar="TOKEN", help="a token, an id, true or false")
+    _add_special_tokens(tokenize.add_argument)
+    tokenize.add_argument("--part-size", type=_size, metavar="SIZE", help="of a part's text (default: 32MB to 256MB)")
+    _add_reading(tokenize)
 
     index = command(
         "index",
@@ -124,7 +147,7 @@ def make_parser() -> argparse.ArgumentParser:
     index.add_argument("--split", help="(default: train, and any validation and test files beside it)")
     _add_storage(index)
 
-    verify = command("verify", "check every hash and count of a sharded corpus", "data/corpus")
+    verify = command("verify", "check every hash and count of a sharded or tokenized corpus", "data/corpus")
     verify.add_argument("folder", metavar="DIR")
     _add_storage(verify)
 
@@ -157,9 +180,9 @@ def make_parser() -> argparse.ArgumentParser:
         paged.add_argument("--html", metavar="FILE", help="write a self-contained page")
     for streaming in (preview, stats, trace, bench):
         _add_stream(streaming)
-    for parallel in (shard, verify, stats):
+    for parallel in (shard, tokenize, verify, stats):
         parallel.add_argument("--workers", type=_positive, metavar="N", help="processes (default: all cores)")
-    for reporting in (shard, index, verify, stats, trace, bench):
+    for reporting in (shard, tokenize, index, verify, stats, trace, bench):
         reporting.add_argument("--json", action="store_true", help="report as JSON")
     return parser
 

@@ -1,6 +1,8 @@
 """`streampack shard` turns raw text into shards."""
 
 from argparse import Namespace
+from collections import Counter
+from collections.abc import Mapping
 from time import perf_counter
 
 from streampack.cli.arguments import given_settings
@@ -30,7 +32,12 @@ def run(arguments: Namespace) -> None:
         "documents": sum(entry.num_documents for entry in manifest.shards),
         "text_bytes": sum(entry.text_bytes for entry in manifest.shards),
         "stored_bytes": sum(entry.num_bytes for entry in manifest.shards),
-        **({name: counts[name] for name in PASSED_OVER} if counts else {}),
-        "seconds": round(perf_counter() - began, 2),
     }
-    report(summary if counts else {**summary, "note": "the output was already complete"}, arguments.json)
+    report_job(summary, counts, perf_counter() - began, arguments.json)
+
+
+def report_job(summary: Mapping[str, object], counts: Counter[str], seconds: float, as_json: bool) -> None:
+    """Report what a job's output holds, and what became of the records that this run read."""
+    passed_over = {name: counts[name] for name in PASSED_OVER} if counts else {}
+    note = {} if counts else {"note": "the output was already complete"}
+    report({**summary, **passed_over, "seconds": round(seconds, 2), **note}, as_json)

@@ -1,7 +1,6 @@
 """Find the inputs among the files that a folder holds or a glob matches."""
 
 import json
-import os
 import posixpath
 import re
 from dataclasses import dataclass
@@ -12,13 +11,13 @@ from streampack.core import naming
 from streampack.corpus import card, leftovers, splits, unreadable
 from streampack.corpus.leftovers import PassedOver
 from streampack.corpus.listing import natural_order
+from streampack.corpus.manifests import as_part, listed_in, unfinished
 from streampack.errors import ConfigError, DataError, Missing
 from streampack.formats import BY_EXTENSION, Format, format_for
-from streampack.formats.shard import Shard
 from streampack.formats.text import PlainText
 from streampack.formats.tokens import TokenFile
 from streampack.shards.frames import SEEKABLE_MAGIC
-from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, decode_manifest
+from streampack.shards.manifest import MANIFEST_NAME, PART_NAME, WORK_FOLDER
 from streampack.storage import File, Reader, Store
 
 OTHER_SPLITS = "of other splits"
@@ -36,18 +35,6 @@ class Found:
     has_subset: bool = False  # a card chose them
 
 
-def shards_in(store: Store, folder: str) -> list[Format]:
-    path = store.join(folder, MANIFEST_NAME)
-    try:
-        manifest = decode_manifest(store.read_whole(path), store.name(path))
-    except Missing:
-        return []
-    if manifest is None:
-        return []
-    real_folder = os.path.realpath(folder) if store.is_local else store.name(folder)
-    return [Shard(store, folder, entry, manifest, real_folder) for entry in manifest.shards]
-
-
 def as_input(file: File, reading: Reading, declared: dict[str, Any] | None = None) -> Format:
     kind = format_for(file.base_name, reading)
     if kind in (None, TokenFile):
@@ -58,7 +45,7 @@ def as_input(file: File, reading: Reading, declared: dict[str, Any] | None = Non
     found = kind(file, card.with_declared(reading, declared) if declared else reading)
     if declared:
         found.declared = declared
-    return found
+    return as_part(found) if isinstance(found, TokenFile) and PART_NAME.fullmatch(file.base_name) else found
 
 
 class Folder:
@@ -198,7 +185,7 @@ class Folder:
         for path, file in self._files.items():
             if not path.startswith(prefixes):
                 loose[path] = file
-            elif path not in inputs and not naming.is_description(file.base_name):
+            elif re.sub(r"\.idx$", ".bin", path) not in inputs and not naming.is_description(file.base_name):
                 self._passed_over.add("that their folder's own list leaves out", path)
         return inputs, loose
 
@@ -206,7 +193,7 @@ class Folder:
         return [path for path, file in self._files.items() if file.base_name in names and not naming.is_hidden(path)]
 
     def _shards(self, folder: str) -> dict[str, Format]:
-        shards = shards_in(self._store, self._store.join(self._root, folder).rstrip("/"))
+        shards = listed_in(self._store, self._store.join(self._root, folder).rstrip("/"), self._reading)
         return {posixpath.join(folder, shard.name.partition("::")[0].rpartition("/")[2]): shard for shard in shards}
 
     def _saved_files(self, folder: str) -> dict[str, Format]:
@@ -231,11 +218,9 @@ class Folder:
     def _refuse_unfinished(self, files: dict[str, File], is_glob: bool) -> None:
         for path, file in files.items():
             is_shard = not is_glob and _SHARD_NAME.fullmatch(file.base_name) and _has_seek_table(file)
-            if is_shard or WORK_FOLDER in path.split("/"):
-                raise DataError(
-                    f"{self._name} holds shards without a {MANIFEST_NAME}, so sharding did not finish. "
-                    "Run the same `streampack shard` command again."
-                )
+            is_part = not is_glob and PART_NAME.fullmatch(file.base_name)
+            if is_shard or is_part or WORK_FOLDER in path.split("/"):
+                raise unfinished(self._name)
 
 
 def _take_below(folder: str, files: dict[str, File]) -> dict[str, File]:

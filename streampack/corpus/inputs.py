@@ -14,8 +14,9 @@ from streampack.config import Reading
 from streampack.core.failures import redact
 from streampack.corpus import index, listing, unreadable
 from streampack.corpus.card import WHOLE_FOLDER
-from streampack.corpus.folder import NOT_IN_SUBSET, OTHER_SPLITS, Folder, Found, as_input, shards_in
+from streampack.corpus.folder import NOT_IN_SUBSET, OTHER_SPLITS, Folder, Found, as_input
 from streampack.corpus.leftovers import PassedOver
+from streampack.corpus.manifests import listed_in
 from streampack.corpus.splits import Interval, split_interval
 from streampack.errors import ConfigError, Missing
 from streampack.formats import BY_EXTENSION, FileFormat, Format, format_for, format_of
@@ -126,7 +127,7 @@ class _Search:
         may_be_glob = not store.is_http and has_magic(path)
         may_be_file = self._reading.format or format_of(path.partition("?")[0] if store.is_http else path)
         # A folder of shards is opened by its manifest alone: listing a large one is slow and dear.
-        if not (may_be_glob or may_be_file) and (shards := shards_in(store, path)):
+        if not (may_be_glob or may_be_file) and (shards := listed_in(store, path, self._reading)):
             return Found(shards)
         if may_be_glob and "*" in path and not store.is_local:
             return self._glob(store, path)

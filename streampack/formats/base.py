@@ -122,6 +122,9 @@ class Format(ABC):
         self.divide(unit_bytes, None)
         return True
 
+    def check_tokenizer(self, digest: str) -> None:  # noqa: B027
+        """Raise ConfigError if the input is known to hold the ids of another tokenizer."""
+
     def filled_nulls(self, record: Record) -> set[Any]:
         """Give the keys inside a record whose nulls only stand for their absence, as in a table's structs."""
         return null_keys(record.values()) if self.fills_nulls else set()

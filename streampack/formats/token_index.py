@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from streampack.core.tokens import offsets_of
 from streampack.errors import DataError
 from streampack.storage import File, Reader
 
@@ -138,6 +139,18 @@ class MegatronIndex(TokenIndex):
         if np.count_nonzero(offsets[1:] - offsets[:-1] != self._lengths.between(first, last) * width):
             raise self.disagreement(f"the lengths near token {start:,} do not match their offsets")
         return offsets[firsts - first] // width
+
+
+def megatron_index(lengths: np.ndarray, dtype: np.dtype) -> bytes:
+    """Make the index of documents of these lengths, each of which is one sequence."""
+    code = next(code for code, name in _MEGATRON_DTYPES.items() if dtype == name)
+    head = _MEGATRON_HEAD.pack(_MEGATRON_MAGIC, 1, code, len(lengths), len(lengths) + 1)
+    offsets, firsts = offsets_of(lengths)[:-1] * dtype.itemsize, np.arange(len(lengths) + 1)
+    return head + lengths.astype("<i4").tobytes() + offsets.astype("<i8").tobytes() + firsts.astype("<i8").tobytes()
+
+
+def megatron_index_bytes(num_documents: int) -> int:
+    return _MEGATRON_HEAD.size + (4 + 8) * num_documents + 8 * (num_documents + 1)
 
 
 class DatatroveIndex(TokenIndex):

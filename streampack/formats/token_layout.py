@@ -28,6 +28,7 @@ class Layout:
     offset: int = 0  # of the first token
     index: TokenIndex | None = None
     mask: Mask | None = None
+    sha256: str = ""  # from a manifest; for the cache, it stands in for the version of a file that has none
 
     @property
     def companions(self) -> list[File]:

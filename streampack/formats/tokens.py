@@ -1,6 +1,6 @@
 """Read files of token ids, end to end. A unit is a range, and has the documents that start in it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -81,7 +81,8 @@ class TokenFile(FileFormat):
 
     def _read(self, fetch: Callable[[], _Documents], reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         ids, edges = fetch()
-        spans = pairwise((edges - edges[0]).tolist())
+        assert wanted.vocabulary
+        spans = self._spans(ids, edges - edges[0], wanted.vocabulary)
         mask = self._layout(reader).mask
         has_loss = mask.has_loss(ids, int(edges[0]), reader) if mask else None
         if has_loss is not None and not has_loss.all():
@@ -91,6 +92,9 @@ class TokenFile(FileFormat):
             yield Chunk([view[start:stop] for start, stop in spans], "ids")
         else:
             yield Chunk([{"input_ids": ids[start:stop]} for start, stop in spans])
+
+    def _spans(self, ids: np.ndarray, edges: np.ndarray, vocabulary: Vocabulary) -> Iterable[tuple[int, int]]:
+        return pairwise(edges.tolist())
 
     def locate(self, unit: int, index: int, reader: Reader) -> str:
         assert self._vocabulary
@@ -181,7 +185,7 @@ class _Tokens:
         first, last = (offset + min(token, self._count) * dtype.itemsize for token in (start, stop))
         if last - first > records.MAX_DOCUMENT_BYTES + 2 * _UNIT_BYTES:
             raise self._too_large(start)
-        return np.frombuffer(self._reader.read(self._file, first, last), dtype)
+        return np.frombuffer(self._reader.read(self._file, first, last, self.layout.sha256), dtype)
 
     def _too_large(self, token: int) -> DataError:
         limit = records.MAX_DOCUMENT_BYTES >> 20

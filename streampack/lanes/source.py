@@ -56,6 +56,8 @@ class Source:
         for one in inputs if later.exclude else ():
             one.is_excluded = later.excludes(one.name)
         refuse_changed(inputs)
+        for one in inputs:
+            one.check_tokenizer(tokenizer.digest)
         units = Units(inputs, interval, in_order, reader)
         to_document = partial(objective.document, tokenizer=tokenizer)
         fields = objective.fields(config.text_field)

@@ -1,1 +1,1 @@
-"""`streampack shard` is an external radix sort on a random key, whose last pass writes the shards."""
+"""These jobs write a corpus once: `shard` by an external radix sort on a random key, and `tokenize` in one pass."""

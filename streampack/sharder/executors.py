@@ -20,17 +20,18 @@ _TASKS_AHEAD = 4096
 
 
 @contextmanager
-def runner(workers: int, scheduler: str | None = None) -> Iterator[Runner]:
+def runner(workers: int, scheduler: str | None = None, tasks_ahead: int = _TASKS_AHEAD) -> Iterator[Runner]:
+    """Give a function that runs tasks, and holds no more than `tasks_ahead` beyond the one that it waits for."""
     if scheduler:
         with import_extra("distributed", "dask").Client(scheduler) as client:
-            yield partial(_in_order, client.get_executor(pure=False))
+            yield partial(_in_order, client.get_executor(pure=False), tasks_ahead)
     elif workers == 1:
         yield in_process
     else:
         others = set(multiprocessing.active_children())
         pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
         try:
-            yield partial(_in_order, pool)
+            yield partial(_in_order, pool, tasks_ahead)
         except BaseException:
             for process in set(multiprocessing.active_children()) - others:
                 process.kill()
@@ -43,12 +44,12 @@ def in_process(tasks: Tasks) -> Iterator[Any]:
     return (task() for task in tasks)
 
 
-def _in_order(executor: Executor, tasks: Tasks) -> Iterator[Any]:
+def _in_order(executor: Executor, tasks_ahead: int, tasks: Tasks) -> Iterator[Any]:
     running: deque[Future[Any]] = deque()
     try:
         for task in tasks:
             running.append(executor.submit(task))
-            if len(running) > _TASKS_AHEAD:
+            if len(running) > tasks_ahead:
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()

@@ -1,38 +1,32 @@
 """Plan the sharder's tasks from the input and the options alone, so the output never depends on who ran them."""
 
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from math import ceil
-from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from streampack.config import Reading
 from streampack.core import keyed
 from streampack.corpus import Documents, Units, find_inputs
-from streampack.corpus.documents import check_mostly_good, nothing_kept
 from streampack.corpus.fingerprint import reading_fingerprint
-from streampack.corpus.listing import glob_pattern
-from streampack.errors import ConfigError, Missing
 from streampack.formats import Format
-from streampack.sharder.executors import Runner, Tasks, in_process, runner
+from streampack.sharder.executors import Runner, in_process, runner
+from streampack.sharder.output import Output
+from streampack.sharder.reading import LEAST_TASKS, add_counts, check_outcome, even_cuts, shares_of, with_progress
 from streampack.sharder.samples import to_sample
-from streampack.sharder.tasks import SECTIONS, Extent, Spill, Workspace, even_cuts
+from streampack.sharder.tasks import SECTIONS, Extent, Spill, Workspace
 from streampack.shards.blocks import block_bytes
-from streampack.shards.manifest import MANIFEST_NAME, WORK_FOLDER, Manifest, decode_manifest
-from streampack.storage import Reader, Store
+from streampack.shards.manifest import MANIFEST_NAME, Manifest
+from streampack.storage import Reader
 
 _SPILL_BYTES = 64 << 20
 _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 16 << 20, 256 << 20  # unless a size is given
 _WORTH_A_WORKER_BYTES = 1 << 20
-_LEAST_TASK_BYTES = 4 << 20
-_LEAST_TASKS = 16  # in each pass, so that a small corpus too is shared among cores
 
 
 @dataclass
@@ -50,10 +44,8 @@ class Options:
 
 def shard(inputs: Sequence[str], output: str, reading: Reading, options: Options) -> tuple[Manifest, Counter[str]]:
     """Write a corpus, or finish one. Give its manifest, and what became of the records that this run read."""
-    storage_options = reading.storage_options if options.output_options is None else options.output_options
-    store = Store(output, storage_options, reading.timeout_seconds, reading.retry_seconds)
-    folder = store.path(output).rstrip("/")
-    _refuse_overlap(inputs, store, folder)
+    folder = Output.at(output, options.output_options, reading)
+    folder.refuse_overlap(inputs, "shard-000000.tar.zst")
     found, interval = find_inputs(list(inputs), reading)
     text_field = _text_field(found, reading)
     with Reader() as reader:
@@ -63,11 +55,10 @@ def shard(inputs: Sequence[str], output: str, reading: Reading, options: Options
     )
     # Keeping the order, a spill's sections must be small beside a shard.
     spill_bytes = _SPILL_BYTES if options.shuffle else min(_SPILL_BYTES, 16 * (options.shard_bytes or _SPILL_BYTES))
-    space = Workspace(
-        store, folder, keyed.key("shard", options.seed) if options.shuffle else None, spill_bytes, options.level
-    )
+    key = keyed.key("shard", options.seed) if options.shuffle else None
+    space = Workspace(folder.store, folder.folder, key, spill_bytes, options.level)
 
-    manifest, counts = _claim(space, job, keyed.digest(job, units.version, reading.on_error)), Counter[str]()
+    manifest, counts = space.claim(Manifest, job, keyed.digest(job, units.version, reading.on_error)), Counter[str]()
     if manifest is None:
         to_document = partial(to_sample, stored_field=text_field)
         documents = Documents(units, reading, None, False, to_document)
@@ -77,8 +68,8 @@ def shard(inputs: Sequence[str], output: str, reading: Reading, options: Options
         kinds = {item.fills_nulls for item in units.inputs}
         fills_nulls = kinds.pop() if len(kinds) == 1 else None
         manifest = Manifest(text_field=text_field, fills_nulls=fills_nulls, job=job, shards=entries)
-        store.write(store.join(folder, MANIFEST_NAME), manifest.encode())
-    _clear(space)
+        space.write(MANIFEST_NAME, manifest.encode())
+    space.clear_work()
     return manifest, counts
 
 
@@ -90,82 +81,14 @@ def _text_field(inputs: list[Format], reading: Reading) -> str:
     return names.pop() if len(names) == 1 else "text"
 
 
-def _refuse_overlap(inputs: Sequence[str], store: Store, folder: str) -> None:
-    def resolved(path: str) -> str:
-        return os.path.realpath(path) if store.is_local else path.rstrip("/")
-
-    written = PurePosixPath(resolved(folder), "shard-000000.tar.zst")
-    for pattern in inputs:
-        if (pattern.partition("://")[0] if "://" in pattern else "file") == store.protocol:
-            path = resolved(store.path(pattern))
-            covers = any(path == str(p) or glob_pattern(path).match(str(p)) for p in (written, *written.parents))
-            if covers or PurePosixPath(path).is_relative_to(written.parent):
-                raise ConfigError(
-                    f"the output {store.name(folder)} overlaps the input {store.name(path)}, and would be read "
-                    "as input. Choose an --output outside it."
-                )
-
-
-def _claim(space: Workspace, job: str, attempt: str) -> Manifest | None:
-    """Make sure that the folder is empty or this job's own. Give the manifest if the job is done."""
-    store, name = space.store, space.store.name(space.folder)
-
-    def read(path: str) -> bytes | None:
-        try:
-            return store.read_whole(path)
-        except Missing:
-            return None
-
-    if (data := read(store.join(space.folder, MANIFEST_NAME))) is not None:
-        manifest = decode_manifest(data, name)
-        if manifest is None or manifest.job != job:
-            raise ConfigError(f"{name} already holds another corpus. Choose another --output, or delete it.")
-        return manifest
-    claim = read(space.path("job"))
-    if claim is None:
-        if any(WORK_FOLDER not in path for path in store.retry(space.folder, lambda: store.fs.find(space.folder))):
-            raise ConfigError(f"{name} is not empty. Choose another --output, or empty it.")
-        store.write(space.path("job"), attempt.encode())
-    elif claim != attempt.encode():
-        raise ConfigError(f"{name} holds unfinished work on other input or options. Finish that, or delete it.")
-    return None
-
-
-def _clear(space: Workspace) -> None:
-    store, work = space.store, space.path("").rstrip("/")
-    if store.retry(work, lambda: store.fs.exists(work)):
-        store.retry(work, lambda: store.fs.rm(work, recursive=True))
-    if store.is_local:
-        for leftover in Path(space.folder).glob("*.partial"):
-            leftover.unlink()
-
-
-def _with_progress(run: Runner, tasks: Tasks, sizes: Sequence[float], title: str) -> Iterator[Any]:
-    with tqdm(desc=title, total=int(sum(sizes)), unit="B", unit_scale=True, leave=False, disable=None) as bar:
-        for result, size in zip(run(tasks), sizes, strict=True):
-            bar.update(int(size))
-            yield result
-
-
 def _read(space: Workspace, documents: Documents, run: Runner, counts: Counter[str]) -> list[Spill]:
-    units = documents.units
-    sizes = np.full(len(units), units.text_bytes // len(units)) if units.sizes is None else units.sizes.astype(int)
-    sizes += 1  # so that none is left out as empty
-    worth_sharing = min(_LEAST_TASKS, sizes.sum() // _LEAST_TASK_BYTES)
-    num_tasks = max(ceil(sizes.sum() / space.spill_bytes), worth_sharing, 1)
-    shares = [range(*edges) for edges in pairwise(even_cuts(sizes, num_tasks))]
-    tasks = (
-        partial(space.scatter, f"read-{number}", replace(documents, units=units.only(share)), share)
-        for number, share in enumerate(shares)
-    )
+    shares = shares_of(documents, space.spill_bytes)
+    tasks = (partial(space.scatter, f"read-{number}", share) for number, share in enumerate(shares))
     spills = []
-    for scattered in _with_progress(run, tasks, [sizes[share.start : share.stop].sum() for share in shares], "reading"):
+    for scattered in with_progress(run, tasks, [share.text_bytes for share in shares], "reading"):
         spills += scattered.spills
-        counts.update(scattered.counts)
-        check_mostly_good(counts, "the input", least_bad=1000)
-    check_mostly_good(counts, "the input", least_bad=1)
-    if not any(sum(spill.sample_bytes) for spill in spills):
-        raise nothing_kept(counts, "the input")
+        add_counts(counts, scattered.counts)
+    check_outcome(counts, any(sum(spill.sample_bytes) for spill in spills))
     return spills
 
 
@@ -176,7 +99,7 @@ def _extents(spills: Iterable[Spill], first: int, stop: int) -> list[Extent]:
 
 def _write(space: Workspace, spills: list[Spill], shard_bytes: int | None, run: Runner) -> list[Any]:
     total = sum(sum(spill.sample_bytes) for spill in spills)
-    shard_bytes = shard_bytes or int(np.clip(total // _LEAST_TASKS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES))
+    shard_bytes = shard_bytes or int(np.clip(total // LEAST_TASKS, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES))
     plans: list[tuple[int, partial[list[Extent]]]] = []
     if space.key is None:
         sizes = np.concatenate([spill.sample_bytes for spill in spills])
@@ -190,7 +113,7 @@ def _write(space: Workspace, spills: list[Spill], shard_bytes: int | None, run: 
     tasks = (
         partial(space.write_shard, number, extents(), block_bytes(total)) for number, (_, extents) in enumerate(plans)
     )
-    return list(_with_progress(run, tasks, [size for size, _ in plans], "writing"))
+    return list(with_progress(run, tasks, [size for size, _ in plans], "writing"))
 
 
 def _extents_in_order(spills: list[Spill], first: int, stop: int) -> list[Extent]:
@@ -227,6 +150,6 @@ def _sorted_by_next_byte(space: Workspace, groups: list[list[Spill]], depth: int
                 owners.append((number, section))
                 sizes.append(int(by_spill[first:stop].sum()))
     finer: dict[tuple[int, int], list[Spill]] = {}
-    for spill, owner in zip(_with_progress(run, tasks, sizes, "shuffling"), owners, strict=True):
+    for spill, owner in zip(with_progress(run, tasks, sizes, "shuffling"), owners, strict=True):
         finer.setdefault(owner, []).append(spill)
     return list(finer.values())

@@ -7,7 +7,7 @@ A *spill* is a file of samples in 256 sections, one for each value of one byte o
 import hashlib
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -19,16 +19,15 @@ import zstandard
 
 from streampack.core import keyed
 from streampack.core.tokens import lengths_of, offsets_of
-from streampack.corpus import Documents
-from streampack.errors import DataError, Missing
+from streampack.errors import DataError
+from streampack.sharder.output import Output
+from streampack.sharder.reading import Share, even_cuts
 from streampack.sharder.samples import from_sample
 from streampack.shards import blocks, frames
-from streampack.shards.manifest import WORK_FOLDER, ShardEntry
-from streampack.storage import File, Reader, Store
+from streampack.shards.manifest import ShardEntry
+from streampack.storage import File, Reader
 
 SECTIONS = 256
-_UNITS_AHEAD = 16
-_SAMPLE_OVERHEAD_BYTES = 100  # what Python spends on holding one
 
 
 class Spill(msgspec.Struct):
@@ -56,58 +55,24 @@ class Extent(NamedTuple):
 
 
 @dataclass
-class Workspace:
+class Workspace(Output):
     """A workspace is the output folder, with the tasks that write in it."""
 
-    store: Store
-    folder: str
     key: int | None  # None keeps the order
     spill_bytes: int
     level: int | None  # of compression; None for plain tars
 
-    def path(self, name: str) -> str:
-        return self.store.join(self.folder, f"{WORK_FOLDER}/{name}")
-
-    def once[T](self, name: str, kind: type[T], work: Callable[[], T]) -> T:
-        try:
-            return msgspec.json.decode(self.store.read_whole(self.path(f"{name}.done")), type=kind)
-        except Missing, msgspec.DecodeError:
-            pass
-        result = work()
-        self.store.write(self.path(f"{name}.done"), msgspec.json.encode(result))
-        return result
-
-    def scatter(self, name: str, documents: Documents, units: range) -> Scattered:
+    def scatter(self, name: str, share: Share) -> Scattered:
         """Read some of the input into spills."""
-        return self.once(name, Scattered, partial(self._scatter, name, documents, units))
+        return self.once(name, Scattered, partial(self._scatter, name, share))
 
-    def _scatter(self, name: str, documents: Documents, units: range) -> Scattered:
+    def _scatter(self, name: str, share: Share) -> Scattered:
         spills: list[Spill] = []
-        samples: list[bytes] = []
-        origins: list[np.ndarray] = []
-        num_bytes = 0
         counts = Counter[str]()
-
-        def flush() -> None:
-            positions = np.concatenate(origins)
-            keys = positions.astype(np.uint64) if self.key is None else keyed.hashes(self.key, positions)
+        for samples, _, origins, _ in share.groups(self.spill_bytes, counts):
+            keys = origins.astype(np.uint64) if self.key is None else keyed.hashes(self.key, origins)
             spills.append(self._spill(f"{name}.{len(spills)}", samples, keys, 0))
-            samples.clear()
-            origins.clear()
-
-        with Reader() as reader:
-            for first in units[::_UNITS_AHEAD]:
-                opened = [documents.open(unit, reader) for unit in range(first, min(units.stop, first + _UNITS_AHEAD))]
-                for kept in (kept for unit in opened for kept in unit):
-                    if num_bytes >= self.spill_bytes:
-                        flush()
-                        num_bytes = 0
-                    samples += kept.documents
-                    origins.append(kept.origins)
-                    num_bytes += int(kept.sizes.sum()) + _SAMPLE_OVERHEAD_BYTES * len(kept.documents)
-                    counts.update(kept.counts)
-        if samples:
-            flush()
+            samples.clear()  # before the next are read
         return Scattered(spills, counts)
 
     def rescatter(self, name: str, extents: list[Extent], depth: int) -> Spill:
@@ -172,15 +137,6 @@ class Workspace:
 
         data, num_blocks = frames.join_frames(packed(), self.level), len(edges) - 1
         name = f"shard-{number:06d}.tar" + ("" if self.level is None else ".zst")
-        self.store.write(self.store.join(self.folder, name), data)
+        self.write(name, data)
         crc32, sha256 = zlib.crc32(data[-frames.table_bytes(num_blocks) :]), hashlib.sha256(data).hexdigest()
         return ShardEntry(name, len(data), num_blocks, len(samples), int(sizes.sum()), crc32, sha256)
-
-
-def even_cuts(sizes: np.ndarray, count: int) -> list[int]:
-    """Give the edges of up to this many stretches of about the same total, none of which is empty."""
-    offsets = offsets_of(sizes)
-    middles = (offsets[:-1] + offsets[1:]) * count // (2 * max(1, offsets[-1]))
-    filled = sizes.nonzero()[0]
-    firsts = filled[np.unique(middles[filled], return_index=True)[1]].tolist()
-    return [0, *firsts[1:], len(sizes)] if firsts else []

@@ -1,4 +1,4 @@
-"""Check every hash and count of a sharded corpus."""
+"""Check every hash and count of a sharded or tokenized corpus."""
 
 import hashlib
 
@@ -6,12 +6,41 @@ import msgspec
 
 from streampack.errors import StreampackError
 from streampack.formats.shard import Shard
+from streampack.formats.token_index import megatron_index_bytes
+from streampack.formats.token_part import TokenPart
 from streampack.shards import frames
 from streampack.shards.blocks import Block
-from streampack.storage import Reader
+from streampack.storage import File, Reader
+
+_READ_BYTES = 16 << 20
 
 
-def find_damage(shard: Shard) -> list[str]:
+def find_damage(listed: Shard | TokenPart) -> list[str]:
+    return _in_shard(listed) if isinstance(listed, Shard) else _in_part(listed)
+
+
+def _in_part(part: TokenPart) -> list[str]:
+    entry, data = part.entry, part.file
+    index_path = data.path.replace(f"{entry.name}.bin", f"{entry.name}.idx")
+    index = File(data.store, index_path, megatron_index_bytes(entry.num_documents), None)
+    return [*_in_file(data, entry.bin_sha256), *_in_file(index, entry.idx_sha256)]
+
+
+def _in_file(listed: File, sha256: str) -> list[str]:
+    found = hashlib.sha256()
+    try:
+        file = listed.store.stat(listed.path)
+        if file is None or file.size != listed.size:
+            return [f"{listed.name} does not have the {listed.size:,} bytes that the manifest's counts give"]
+        with Reader() as reader:
+            for start in range(0, file.size, _READ_BYTES):
+                found.update(reader.read(file, start, min(file.size, start + _READ_BYTES)))
+    except StreampackError as error:
+        return [str(error)]
+    return [] if found.hexdigest() == sha256 else [f"{file.name}: its SHA-256 is not the manifest's"]
+
+
+def _in_shard(shard: Shard) -> list[str]:
     entry, name = shard.entry, shard.name
     try:
         with Reader() as reader:
