@@ -23,7 +23,7 @@ from streampack.formats import BY_EXTENSION
 from streampack.objectives import AnyObjective, Causal, Chat, Objective
 from streampack.packing import AnyPacking
 from streampack.schedule.state import State
-from streampack.shards.manifest import Manifest, ShardEntry
+from streampack.shards.manifest import Manifest, PartEntry, ShardEntry, TokenManifest
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]}
 TUTORIALS = {page for page, path in PAGES.items() if path.parent.name == "tutorials"}  # each has a test of its own
@@ -104,7 +104,7 @@ def commands_of(page):
 
 def test_commands_run(checkout):
     commands = [command for page in PAGES if page != "pretraining" for command in commands_of(page)]
-    assert {command[0] for command in commands} == {"shard", "index", "verify", "preview", "stats", "trace", "bench"}
+    assert {command[0] for command in commands} == set("shard tokenize index verify preview stats trace bench".split())
     for command in commands:
         assert cli(*command) == 0, command
 
@@ -233,7 +233,8 @@ def test_every_setting_is_listed_with_its_default():
 def test_counts_extensions_and_stored_fields_are_all_listed():
     assert names(tables(text_of("settings"), r"in `stats\(\)`")) == set(dataset(["a"]).stats())
     assert names(row[1:] for row in tables(text_of("inputs"), "format")) - {"save_to_disk"} == set(BY_EXTENSION)
-    for first_column, schema in [("field", Manifest), ("field of an entry", ShardEntry), ("field of `stream`", State)]:
+    stored = {"field": Manifest, "field of an entry": ShardEntry, "field of `stream`": State}
+    for first_column, schema in (stored | {"field for tokens": TokenManifest, "field of a part": PartEntry}).items():
         assert names(tables(text_of("formats"), first_column)) == set(schema.__struct_encode_fields__)
 
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from streampack.config import Reading, SourceConfig
 from streampack.core import keyed
-from streampack.core.records import CHAT_FIELDS
 from streampack.corpus import DocumentChunk
 from streampack.corpus.filters import NO_FILTERS
 from streampack.formats.token_index import megatron_index
@@ -95,13 +94,7 @@ def _open(inputs: Sequence[str], reading: Reading, encoder: Encoder) -> Source:
         source = Source.open("the input", config, encoder.recipe, True, 0, NO_FILTERS, reader)
         source.opens_unread = False  # there are no lanes to judge it later
         check_defaults(source, [], NO_FILTERS, source.description, reader)
-    fields = source.documents.fields
-    source.documents = replace(
-        source.documents,
-        fields=fields and (*fields, *sorted(CHAT_FIELDS)),  # so that a conversation is not taken for a bad record
-        to_document=encoder.document,
-        to_documents=encoder.plain_documents,
-    )
+    source.documents = replace(source.documents, to_document=encoder.document, to_documents=encoder.plain_documents)
     return source
 
 
