@@ -35,7 +35,8 @@ class Encoder:
 
     def __reduce__(self) -> tuple[Any, ...]:
         name = os.path.abspath(self.tokenizer) if os.path.exists(self.tokenizer) else self.tokenizer
-        return _received, (name, self.bos, self.eos, self.special_tokens, self.recipe.tokenizer.digest)
+        digest = self.digest or self.recipe.tokenizer.digest  # a scheduler passes it on without loading it
+        return _received, (name, self.bos, self.eos, self.special_tokens, digest)
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -77,7 +78,9 @@ class Encoder:
         return Tokens((tokens.ids & ID_MASK).astype(np.dtype(self.dtype).newbyteorder("<")), tokens.offsets)
 
 
-_received = lru_cache(1, typed=True)(Encoder)
+@lru_cache(1, typed=True)
+def _received(*fields: Any) -> Encoder:
+    return Encoder(*fields)
 
 
 def _imported(name: str) -> Any:
