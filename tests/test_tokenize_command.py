@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 import time
+import tracemalloc
 from pathlib import Path
 
 import distributed
@@ -191,6 +192,16 @@ def test_dask_writes_the_same_bytes(large, tmp_path):
     with distributed.LocalCluster(n_workers=1, processes=False, protocol="tcp://", **options) as cluster:
         assert tokenize(source, tmp_path, "--part-size", "300KB", "--scheduler", cluster.scheduler_address) == 0
     assert contents(tmp_path) == expected
+
+
+def test_memory_does_not_grow_with_the_input(large, tmp_path):
+    source, _ = large
+    tracemalloc.start()
+    try:
+        assert tokenize(source, tmp_path, "--part-size", "300KB", "--special-tokens", "text") == 0
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20  # the text alone takes 8 MB
+    finally:
+        tracemalloc.stop()
 
 
 def test_it_does_not_import_torch(raw, tmp_path):
