@@ -9,11 +9,12 @@ from typing import Any
 
 from streampack.config import Reading
 from streampack.core import naming
-from streampack.corpus import card, leftovers, splits, unreadable
+from streampack.corpus import card, leftovers, sample_folder, splits, unreadable
 from streampack.corpus.leftovers import PassedOver
 from streampack.corpus.listing import natural_order
 from streampack.errors import ConfigError, DataError, Missing
 from streampack.formats import BY_EXTENSION, Format, format_for
+from streampack.formats.sample_file import INDEX_NAME
 from streampack.formats.shard import Shard
 from streampack.formats.text import PlainText
 from streampack.formats.tokens import TokenFile
@@ -51,7 +52,7 @@ def shards_in(store: Store, folder: str) -> list[Format]:
 def as_input(file: File, reading: Reading, declared: dict[str, Any] | None = None) -> Format:
     kind = format_for(file.base_name, reading)
     if kind in (None, TokenFile):
-        unreadable.refuse_other_tools(file.name, [file.base_name])
+        unreadable.refuse_unlisted(file.name, [file.base_name])
     if kind is None:
         unreadable.refuse_other_compression(file)
         raise ConfigError(f"cannot tell the format of {file.name}; set `format` to one of {list(BY_EXTENSION)}")
@@ -90,10 +91,10 @@ class Folder:
             if cards[0] in rest and (subset := card.read_subset(map(rest.__getitem__, cards), self._reading)):
                 parts.append(self._of_subset(subset, _take_below(folder, rest)))
         if not parts:
-            return self._by_names(self._inputs(pattern), pattern)
+            return self.by_names(self._inputs(pattern), pattern)
         others = self._part(rest)
         if inputs := others._inputs(pattern):
-            parts.append(others._by_names(inputs, pattern))
+            parts.append(others.by_names(inputs, pattern))
         places = {file.name: place for place, file in enumerate(self._files.values())}
         found = sorted((one for part in parts for one in part.inputs), key=lambda one: places.get(one.name, 0))
         return Found(found, all(part.is_own_split for part in parts), has_subset=True)
@@ -125,7 +126,7 @@ class Folder:
             found = Found(inputs, is_own_split=self._reading.split != naming.ALL)
         else:
             inner = self._part(_take_below(subset.folder, files), subset.declared)
-            found = inner._by_names(inner._inputs())
+            found = inner.by_names(inner._inputs())
         for path in files:
             if not naming.is_hidden(path):
                 self._passed_over.add(NOT_IN_SUBSET, path)
@@ -140,6 +141,7 @@ class Folder:
     def _inputs(self, pattern: str | None = None) -> dict[str, Format]:
         unreadable.refuse_other_tools(self._name, self._files)
         inputs, loose = self._described()
+        unreadable.refuse_unlisted(self._name, loose)
         self._refuse_unfinished(loose, is_glob=pattern is not None)
         sizes = {path: item.text_bytes for path, item in inputs.items()}
         for path, file in leftovers.data_files(loose, sizes, self._reading, self._passed_over).items():
@@ -150,7 +152,7 @@ class Folder:
         others = f", only {self._passed_over}. If they are data, set `format`" if self._passed_over.names else ""
         return ConfigError(f"{self._name} holds no data files{others}")
 
-    def _by_names(self, inputs: dict[str, Format], pattern: str | None = None) -> Found:
+    def by_names(self, inputs: dict[str, Format], pattern: str | None = None) -> Found:
         if not inputs:
             raise self._no_data()
         if self._reading.split == naming.ALL or (pattern and splits.names_a_split(pattern)):
@@ -193,12 +195,20 @@ class Folder:
             if listed:
                 inputs.update(listed)
                 described.add(folder)
+        copies: set[str] = set()
+        for path in sorted(self._named(INDEX_NAME), key=lambda path: path.count("/")):
+            folder = posixpath.dirname(path)
+            is_merged = not described.isdisjoint(_folders_above(path))  # an outer index speaks for this folder
+            if not is_merged and (samples := self._samples(folder)):
+                inputs.update({posixpath.join(folder, name): one for name, one in samples.inputs.items()})
+                copies.update(posixpath.join(folder, name) for name in samples.copies)
+                described.add(folder)
         prefixes = tuple(posixpath.join(folder, "") for folder in described)
         loose = {}
         for path, file in self._files.items():
             if not path.startswith(prefixes):
                 loose[path] = file
-            elif path not in inputs and not naming.is_description(file.base_name):
+            elif path not in inputs and path not in copies and not naming.is_description(file.base_name):
                 self._passed_over.add("that their folder's own list leaves out", path)
         return inputs, loose
 
@@ -208,6 +218,13 @@ class Folder:
     def _shards(self, folder: str) -> dict[str, Format]:
         shards = shards_in(self._store, self._store.join(self._root, folder).rstrip("/"))
         return {posixpath.join(folder, shard.name.partition("::")[0].rpartition("/")[2]): shard for shard in shards}
+
+    def _samples(self, folder: str) -> sample_folder.Listed | None:
+        def find(name: str) -> File | None:
+            path = posixpath.join(folder, name)  # a glob may match the index.json alone
+            return self._files.get(path) or sample_folder.look_up(self._store, self._store.join(self._root, path))
+
+        return sample_folder.listed_by(self._files[posixpath.join(folder, INDEX_NAME)], self._reading, find)
 
     def _saved_files(self, folder: str) -> dict[str, Format]:
         """Return the inputs of a data set that `datasets` saved in this folder, if there is one."""
@@ -236,6 +253,11 @@ class Folder:
                     f"{self._name} holds shards without a {MANIFEST_NAME}, so sharding did not finish. "
                     "Run the same `streampack shard` command again."
                 )
+
+
+def _folders_above(path: str) -> list[str]:
+    parts = path.split("/")
+    return ["/".join(parts[:count]) for count in range(len(parts))]
 
 
 def _take_below(folder: str, files: dict[str, File]) -> dict[str, File]:

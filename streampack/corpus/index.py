@@ -14,10 +14,12 @@ from streampack.core.failures import redact
 from streampack.core.retry import Attempts
 from streampack.corpus.fingerprint import MOST_CHECKSUM_BYTES
 from streampack.corpus.folder import Found, as_input
+from streampack.corpus.sample_folder import described_input
 from streampack.corpus.units import FEW_FILES, sampled
 from streampack.errors import ConfigError, DataError, Missing, NoSuchSplit
 from streampack.formats import FileFormat, Format, format_of
 from streampack.formats.base import Pin
+from streampack.formats.sample_file import Description, SampleFile
 from streampack.formats.tokens import TokenFile
 from streampack.storage import File, Reader, Store
 
@@ -44,6 +46,7 @@ class Entry(msgspec.Struct, array_like=True, omit_defaults=True, gc=False):
     declared: dict[str, Any] | None = None  # how a card says that it is read
     outline: list[int] | None = None
     seal: Seal | None = None
+    description: Description | None = None  # of a file of MDS or LitData
 
 
 class Listing(msgspec.Struct):
@@ -82,6 +85,7 @@ def listing_of(found: Found, folder: str | None) -> Listing:
             declared=dict(one.declared) or None,
             outline=one.outline(reader) if len(files) <= FEW_FILES else None,
             seal=Seal(file.version, is_small, _digest(one, is_small, reader)) if is_local else None,
+            description=one.description if isinstance(one, SampleFile) else None,
         )
 
     with Reader() as reader:
@@ -138,7 +142,11 @@ def found_in(index: Index, file: File, reading: Reading, store_of: Callable[[str
                     raise ConfigError(f"{file.name} is remote, and may not name local files: copy it to this machine")
                 url = os.path.normpath(os.path.join(os.path.dirname(file.path), url))
             store = store_of(url)
-            one = as_input(File(store, store.path(url), entry.size, entry.version), reading, entry.declared)
+            listed = File(store, store.path(url), entry.size, entry.version)
+            if entry.description:
+                one = described_input(listed, reading, entry.description)
+            else:
+                one = as_input(listed, reading, entry.declared)
             one.pin = Pin(entry.fingerprint, entry.outline)
             if store.is_local and isinstance(one, FileFormat):
                 _compare(one, entry, reader)

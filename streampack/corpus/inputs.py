@@ -12,7 +12,7 @@ from braceexpand import braceexpand
 
 from streampack.config import Reading
 from streampack.core.failures import redact
-from streampack.corpus import index, listing, unreadable
+from streampack.corpus import index, listing, sample_folder, unreadable
 from streampack.corpus.card import WHOLE_FOLDER
 from streampack.corpus.folder import NOT_IN_SUBSET, OTHER_SPLITS, Folder, Found, as_input, shards_in
 from streampack.corpus.leftovers import PassedOver
@@ -20,6 +20,7 @@ from streampack.corpus.splits import Interval, split_interval
 from streampack.errors import ConfigError, Missing
 from streampack.formats import BY_EXTENSION, FileFormat, Format, format_for, format_of
 from streampack.formats.compression import COMPRESSIONS, named_compression, without_compression
+from streampack.formats.sample_file import INDEX_NAME
 from streampack.formats.token_neighbours import is_cache
 from streampack.storage import File, Store
 from streampack.storage.reader import SMALL_SOURCE_BYTES
@@ -94,6 +95,11 @@ def _megatron_index(store: Store, prefix: str) -> File | None:
         return None
 
 
+def _folder_of(file: File) -> str:
+    path, mark, query = file.path.partition("?") if file.store.is_http else (file.path, "", "")
+    return path.removesuffix(file.base_name).rstrip("/") + mark + query
+
+
 class _Search:
     def __init__(self, reading: Reading) -> None:
         self._reading = reading
@@ -128,6 +134,9 @@ class _Search:
         # A folder of shards is opened by its manifest alone: listing a large one is slow and dear.
         if not (may_be_glob or may_be_file) and (shards := shards_in(store, path)):
             return Found(shards)
+        # A web server cannot be listed, so it is asked for the index.json of MDS and LitData.
+        if store.is_http and not may_be_file and (found := self._samples(store, path)):
+            return found
         if may_be_glob and "*" in path and not store.is_local:
             return self._glob(store, path)
         try:
@@ -140,12 +149,24 @@ class _Search:
                 raise
         if file and may_be_index and (pinned := index.read_index(file)):
             return index.found_in(pinned, file, self._reading, self._store)
+        if file and file.base_name == INDEX_NAME and (found := self._samples(store, _folder_of(file))):
+            return found
         if file:
             return Found([as_input(file, self._reading)])
         files = listing.files_under(store, path)
         if all(map(is_cache, files)) and (file := _megatron_index(store, path)):
             return Found([as_input(file, self._reading)])  # Megatron names its cache's folder after the prefix
         return Folder(store, path, files, self._reading, self.passed_over).find()
+
+    def _samples(self, store: Store, folder: str) -> Found | None:
+        """Find the inputs of an MDS or LitData folder without listing it."""
+
+        def find(name: str) -> File | None:
+            return sample_folder.look_up(store, store.join(folder, name))
+
+        file = find(INDEX_NAME)
+        listed = file and sample_folder.listed_by(file, self._reading, find)
+        return Folder(store, folder, {}, self._reading, self.passed_over).by_names(listed.inputs) if listed else None
 
     def _glob(self, store: Store, pattern: str) -> Found:
         root, rest = listing.split_glob(store, pattern)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from streampack.core import naming
 from streampack.errors import ConfigError, DataError
 from streampack.formats import format_of
 from streampack.storage import File, Reader
@@ -14,14 +15,10 @@ _OTHER_TOOLS = {
     rf"(^|/){DELTA_LOG}/": f"a Delta table, {_OLD_ROWS}: `deltalake.DeltaTable(path).file_uris()`",
     r"(^|/)metadata/[^/]*\.metadata\.json$": f"an Iceberg table, {_OLD_ROWS}, which `table.scan().plan_files()` lists",
     r"(^|/)\.hoodie/": "a Hudi table, whose folder also holds rows that were replaced. Export it as plain Parquet",
-    r"\.mds(\.\w+)?$|(^|/)shard\.\d{5}\.\w+\.meta$": (
-        "an MDS data set. Read it with `PackedDataset.from_records(streaming.LocalDataset(path), ...)`, "
-        "or write its samples as JSON lines"
-    ),
-    r"(^|/)chunk-\d+-\d+(\.\w+)?\.bin$": (
-        "a LitData data set. Read it with `PackedDataset.from_records(litdata.StreamingDataset(path), ...)`, "
-        "or write its samples as JSON lines"
-    ),
+}
+_SAMPLE_FILES = {
+    "MDS": r"\.mds(\.\w+)?$|(^|/)shard\.\d{5}\.\w+\.meta$",
+    "LitData": r"(^|/)chunk-\d+-\d+(-u\d+)?(\.[\w:]+)?\.bin$",
 }
 _OTHER_COMPRESSIONS = ("lz4", "br", "snappy", "sz", "lzo", "lzma", "7z", "zip", "z")
 _LFS_POINTER = b"version https://git-lfs."
@@ -32,6 +29,17 @@ def refuse_other_tools(source: str, paths: Iterable[str]) -> None:
     for pattern, description in _OTHER_TOOLS.items():
         if re.search(pattern, listed, re.MULTILINE):
             raise ConfigError(f"{source} holds {description}.")
+
+
+def refuse_unlisted(source: str, paths: Iterable[str]) -> None:
+    """Refuse files of MDS and LitData that came without their index.json, since only that says what they hold."""
+    listed = "\n".join(path for path in paths if not naming.is_hidden(path))
+    for tool, pattern in _SAMPLE_FILES.items():
+        if found := re.search(f"^.*({pattern})", listed, re.MULTILINE):
+            raise ConfigError(
+                f"{source}: {found[0]} is a file of {tool}, which is read through its folder's index.json. "
+                "Give that folder as the source. If its index.json is missing or damaged, restore it."
+            )
 
 
 def refuse_other_compression(file: File) -> None:

@@ -8,16 +8,21 @@ from streampack.formats.compression import without_compression
 from streampack.formats.custom import CustomFile
 from streampack.formats.hdf5 import Hdf5
 from streampack.formats.jsonl import Json, JsonLines
+from streampack.formats.litdata import LitData
+from streampack.formats.mds import Mds
+from streampack.formats.sample_file import SampleFile
 from streampack.formats.table import Table
 from streampack.formats.tar import Tar
 from streampack.formats.text import PlainText
 from streampack.formats.tokens import TokenFile
 from streampack.formats.wet import Wet
 
-__all__ = ["BY_EXTENSION", "Chunk", "FileFormat", "Format", "Wanted", "format_for", "format_of"]
+__all__ = ["BY_EXTENSION", "SAMPLE_FORMATS", "Chunk", "FileFormat", "Format", "Wanted", "format_for", "format_of"]
 
 FORMATS = (JsonLines, Json, PlainText, Table, Parquet, Arrow, Tar, Wet, Hdf5, TokenFile)
 BY_EXTENSION: dict[str, type[FileFormat]] = {name: kind for kind in FORMATS for name in kind.extensions}
+# These have no extension: their folder's index.json tells them.
+SAMPLE_FORMATS: dict[str, type[SampleFile]] = {Mds.stored_name: Mds, LitData.stored_name: LitData}
 
 
 def format_of(name: str) -> type[FileFormat] | None:

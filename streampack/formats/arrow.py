@@ -60,7 +60,7 @@ class _Columnar(FileFormat):
         if is_text and batch.schema.names == [wanted.text_field]:
             binary = arrow.binary() if column.type == arrow.string() else arrow.large_binary()
             return Chunk(column.view(binary).to_pylist(), "texts")
-        columns = [_values(arrow, column) for column in batch.columns]
+        columns = [column_values(arrow, column) for column in batch.columns]
         records = [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
         texts = [record.get(wanted.sized_field) for record in records] if wanted.sized_field else [None]
         sizes = [len(text.encode()) for text in texts if isinstance(text, str)]
@@ -71,7 +71,7 @@ def _is_list(schema: Any, name: str) -> bool:
     return hasattr(schema.field(name).type, "value_field")
 
 
-def _values(arrow: Any, column: Any) -> list[Any]:
+def column_values(arrow: Any, column: Any) -> list[Any]:
     """Give a column as Python values, except that lists of integers, such as token ids, stay arrays."""
     is_list = arrow.types.is_list(column.type) or arrow.types.is_large_list(column.type)
     if is_list and arrow.types.is_integer(column.type.value_type) and not column.values.null_count:

@@ -144,11 +144,11 @@ def _flat(file: File, head: bytes, given: str | None) -> Layout:
     dtype = np.dtype(given).newbyteorder("<")
     if file.size % dtype.itemsize:
         raise DataError(f"{file.name} is cut, or does not hold {given}: its {file.size:,} bytes are no whole number")
-    _refuse_wider(file, head, dtype)
+    refuse_wider(file, head, dtype)
     return Layout(dtype)
 
 
-def _refuse_wider(file: File, head: bytes, given: np.dtype) -> None:
+def refuse_wider(file: File, head: bytes, given: np.dtype) -> None:
     """Refuse ids that are read at a part of their width. They stay inside the vocabulary, but most are near 0."""
     for name, limit, least_count in _WIDER:
         wide = np.dtype(name).newbyteorder("<")
