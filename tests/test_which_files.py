@@ -238,8 +238,8 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%b\nsize 1234
     [
         (["part-0.parquet", "_delta_log/00000000000000000000.json"], "Delta table"),
         (["data/0.parquet", "metadata/v1.metadata.json"], "Iceberg table"),
-        (["index.json", "shard.00000.mds.zstd"], "MDS"),
-        (["index.json", "chunk-0-0.zstd.bin"], "LitData"),
+        (["shard.00000.mds.zstd"], "MDS.*index.json"),
+        (["index.json", "chunk-0-0.zstd.bin"], "LitData.*index.json"),
         *[(["a.jsonl", (f"b.{end}", POINTER)], rf"b\.{end} is a Git LFS") for end in ("parquet", "jsonl.gz", "csv")],
         *[([f"a.jsonl.{end}"], f"not compressed as .{end} says") for end in COMPRESS],
         ([("a.jsonl.zst", gzip.compress(jsonl(), mtime=0))], r"end its name, or `format`, with \.gz"),

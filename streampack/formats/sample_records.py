@@ -128,7 +128,7 @@ class Chunker:
     def _documents(self, ids: np.ndarray, columns: dict[str, list[Any]], content: str, found: Separators) -> Chunk:
         """Give a record for each document of samples that may be packed rows. No document spans two samples."""
         sample_edges = offsets_of(lengths_of(columns[content]))
-        edges = distinct(np.sort(np.concatenate([sample_edges, found.starts_in(ids).nonzero()[0] + 1])))
+        edges = distinct(sample_edges, found.starts_in(ids).nonzero()[0] + 1)
         framed = FileIds.of(ids, found.framing)
         spans = pairwise(edges.tolist())
         if not self.wanted.filtered and (self.wanted.text_field or self.wanted.fields == (content,)):
