@@ -95,6 +95,12 @@ def test_a_decompressed_copy_is_read_only_in_place_of_its_original(tmp_path, lay
     assert documents(folder) == TEXTS
 
 
+def test_samples_that_litdata_left_uncompressed_are_read(tmp_path):
+    folder = write_litdata(tmp_path / "data", RECORDS)
+    edit_index(folder, '"compression_level": null', '"compression_level": "sample"')
+    assert documents(folder) == TEXTS
+
+
 def test_ids_give_the_stream_of_their_texts(tmp_path):
     arrays = [np.array(list(text.encode()), np.int32) for text in TEXTS]
     folders = [

@@ -78,7 +78,7 @@ class LitData(SampleFile):
         count, span = self.description.count, self.span(unit, reader)
         head, tail = self._ends(reader)
         if tail:
-            yield from batches.arrow_samples(self.file, tail, count, span, reader)
+            yield from batches.arrow_samples(self.file, tail, self.description, span, reader)
         elif head:
             yield from self.decoded(batches.framed_runs(self.file, head, count, span, reader))
         else:

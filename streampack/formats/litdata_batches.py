@@ -9,7 +9,9 @@ from typing import Any
 from streampack.core.tokens import lengths_of, offsets_of
 from streampack.errors import DataError, import_extra
 from streampack.formats.arrow import column_values
-from streampack.formats.sample_file import unknown
+from streampack.formats.base import CHUNK_BYTES
+from streampack.formats.compression import found_compression
+from streampack.formats.sample_file import Description, unknown
 from streampack.formats.sample_table import Run, as_offsets, check_count, in_runs
 from streampack.storage import ByteStream, File, Reader
 
@@ -86,8 +88,12 @@ class ArrowSamples:
         return list(column.view(arrow.binary()).to_pylist())
 
 
-def arrow_samples(file: File, tail: bytes, count: int, span: range, reader: Reader) -> Iterator[ArrowSamples]:
+def arrow_samples(
+    file: File, tail: bytes, description: Description, span: range, reader: Reader
+) -> Iterator[ArrowSamples]:
     arrow = import_extra("pyarrow", "parquet")
+    count = description.count
+    chunk_rows = max(1, CHUNK_BYTES * count // max(1, description.plain_bytes))
     size, magic = TAIL.unpack(tail)
     if magic != ARROW_MAGIC + b"01\0":
         raise unknown(file.name, "Arrow rows of the version", magic)
@@ -104,11 +110,14 @@ def arrow_samples(file: File, tail: bytes, count: int, span: range, reader: Read
             batch.validate(full=True)
             if batch.num_rows != min(ARROW_ROWS, count - number * ARROW_ROWS):
                 raise EOFError("it does not have the number of samples that index.json says")
-            yield ArrowSamples(batch[own])
+            for start in range(own.start, min(own.stop, batch.num_rows), chunk_rows):
+                yield ArrowSamples(batch[start : min(own.stop, start + chunk_rows)])
     except (arrow.ArrowException, UnicodeError) as error:
         raise DataError(f"{file.name} is cut or damaged: {error}. Restore it, or leave it out.") from None
 
 
 def each_decompressed(run: Run) -> Run:
+    if not found_compression(run.data):  # LitData leaves tuples as they are, whatever its index.json says
+        return run
     samples = [zstd.decompress(run.data[start:stop]) for start, stop in pairwise(run.edges.tolist())]
     return Run(b"".join(samples), offsets_of(lengths_of(samples)))
