@@ -59,6 +59,11 @@ def test_the_promises_hold(tmp_path, layout):
     assert check_promises(WRITERS[layout](tmp_path / "data", RECORDS[:60], per_file=25), steps=4)
 
 
+def test_the_promises_hold_in_a_mix(tmp_path):
+    sources = {name: {"source": WRITERS[name](tmp_path / name, RECORDS[:60])} for name in ("mds-gz", "litdata-plain")}
+    assert {row.source for row in check_promises(sources, steps=4)} == set(sources)
+
+
 @each_tool
 def test_a_folder_can_be_sharded_and_indexed(tmp_path, layout):
     folder = WRITERS[layout](tmp_path / "data", RECORDS, per_file=400)

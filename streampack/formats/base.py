@@ -98,6 +98,11 @@ class Format(ABC):
         return self.name, self.version
 
     @property
+    def source_name(self) -> str:
+        """This is what a user gives as a source to have the input read."""
+        return self.name
+
+    @property
     def is_remote(self) -> bool:
         return self.file is not None and not self.file.store.is_local
 

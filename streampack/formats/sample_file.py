@@ -101,6 +101,10 @@ class SampleFile(FileFormat):
     def decoder(self, encoding: str) -> Any:
         """Give what decodes an encoding, or the reason why nothing does, or None if it is unknown."""
 
+    @property
+    def source_name(self) -> str:
+        return self.name.rpartition("/")[0]
+
     def unknown(self, what: str, value: object) -> DataError:
         return unknown(self.name, what, value)
 

@@ -83,8 +83,8 @@ def _on_lanes(stream: Stream, most_sharing: float) -> str:
     if stream.sharing() > most_sharing:
         remedies.append(f"if the loader falls behind, start the run with lanes=({stream.topology.world_size}, 1)")
     if raw:
-        first, *others = (coarse or raw)[0].source.units.inputs
-        remedies.append(f"shard it: streampack shard {shlex.quote(first.name)}{' ...' if others else ''} --output DIR")
+        first, *others = dict.fromkeys(one.source_name for one in (coarse or raw)[0].source.units.inputs)
+        remedies.append(f"shard it: streampack shard {shlex.quote(first)}{' ...' if others else ''} --output DIR")
     return f"{', and '.join(problems)}; {', or '.join(remedies)}"
 
 
