@@ -60,7 +60,10 @@ def test_the_promises_hold(tmp_path, layout):
 
 
 def test_the_promises_hold_in_a_mix(tmp_path):
-    sources = {name: {"source": WRITERS[name](tmp_path / name, RECORDS[:60])} for name in ("mds-gz", "litdata-plain")}
+    sources = {
+        name: {"path": WRITERS[name](tmp_path / name, RECORDS[:60]), "weight": 1}
+        for name in ("mds-gz", "litdata-plain")
+    }
     assert {row.source for row in check_promises(sources, steps=4)} == set(sources)
 
 
