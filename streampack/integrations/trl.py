@@ -45,10 +45,10 @@ _EXTREME_METRICS = {"min_reward": min, "max_reward": max, "num_tokens": max}
 class _PairTrainer(Trainer):
     """This is what both trainers share. It stands before TRL's class."""
 
-    loss_is_scaled_for_ga = True
+    loss_is_scaled_for_ga: Any = True
     evaluate = transformers.Trainer.evaluate  # TRL's only prepares the dataset first
     _trained_output: str  # the one of `_outputs` that has a gradient
-    _metrics: dict[str, dict[str, list[float]]]
+    _metrics: Any  # TRL's lists of values, by mode and name
 
     def __init__(self, *args: Any, train_dataset: PackedDataset, **options: Any) -> None:
         _require_pairs(train_dataset)
@@ -100,7 +100,8 @@ class _PairTrainer(Trainer):
         mode = "train" if model.training else "eval"
         if pairs.count:
             logged, self._metrics[mode] = self._metrics[mode], defaultdict(list)
-            loss = super().compute_loss(partial(self._outputs, model, pairs), self._trl_inputs(pairs))
+            stand_in: Any = partial(self._outputs, model, pairs)
+            loss = super().compute_loss(stand_in, self._trl_inputs(pairs))
             self._note_metrics(self._metrics[mode], pairs)
             self._metrics[mode] = logged
         else:  # the last batches of a pass may be empty, and ranks still exchange gradients after them

@@ -113,7 +113,7 @@ class Preference(Chat, tag="preference", frozen=True):
 
     def encode(self, documents: list[bytes], tokenizer: Tokenizer, spec: RowSpec, counts: Counter[str]) -> Tokens:
         heads = np.array(documents, f"S{_HEAD.size}").view("<u4").reshape(len(documents), len(VALUE_NAMES) + 1)
-        sides = []
+        sides: list[bytes] = []
         for document, middle in zip(documents, (heads[:, -1] + _HEAD.size).tolist(), strict=True):
             sides += document[_HEAD.size : middle], document[middle:]
         tokens = joined(super().encode(sides, tokenizer, spec, counts), self.share_prompt)
