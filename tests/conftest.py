@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 # Before any cloud client is imported: none may look for a metadata server, or report on itself.
 os.environ.update(NO_GCE_CHECK="true", GCSFS_NO_TELEMETRY="true", GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false")
 os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1")
+# Before torch is imported: its threads spin while they wait, which on busy cores makes a tiny model ten times slower.
+os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
@@ -36,7 +38,6 @@ def sealed_environment(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("AWS_ACCESS_KEY_ID", "dummy")
         patch.setenv("AWS_SECRET_ACCESS_KEY", "dummy")
-        patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo" if os.path.exists("/sys/class/net/lo") else "lo0")
         for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             patch.delenv(name, raising=False)

@@ -29,7 +29,8 @@ def decoder(encoding: str) -> Decode | str | None:
 def _shaped_array(dtypes: dict[int, str], word: str, stored: bytes) -> np.ndarray:
     """Decode an array that starts with its type, its rank and its shape."""
     dtype, rank = np.frombuffer(stored, word, 2).tolist()
-    return np.frombuffer(stored, dtypes[dtype], offset=8 + 4 * rank).reshape(np.frombuffer(stored, word, rank, 8))
+    shape = np.frombuffer(stored, word, rank, 8).tolist()
+    return np.frombuffer(stored, dtypes[dtype], offset=8 + 4 * rank).reshape(shape)
 
 
 class _Tagged:
