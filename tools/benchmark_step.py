@@ -18,13 +18,14 @@ from streampack import PackedDataset, isolate
 
 GPT2 = "openai-community/gpt2"
 NAMES = ("vocab_size", "num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
-NAMES += ("num_key_value_heads",)
+NAMES += ("num_key_value_heads", "head_dim")
 # A lone layer gets a vocabulary that costs next to nothing.
 MODELS = {
-    "layer": (256, 1, 512, 1376, 8, 8),
-    "small": (50304, 4, 256, 688, 4, 2),
-    "135m": (50304, 30, 576, 1536, 9, 3),
-    "8b-layer": (256, 1, 4096, 14336, 32, 8),
+    "layer": (256, 1, 512, 1376, 8, 8, 64),
+    "small": (50304, 4, 256, 688, 4, 2, 64),
+    "135m": (50304, 30, 576, 1536, 9, 3, 64),
+    "8b-layer": (256, 1, 4096, 14336, 32, 8, 128),
+    "8b-shrunk": (256, 1, 256, 1024, 1, 1, 16),  # for a CPU: the same ratio of weights to attention, at 1/256
 }
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BOUNDARIES = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
@@ -74,7 +75,7 @@ def compare(corpus, name, seq_len, arguments):
 
 
 def slowest_over_mean(corpus, name, seq_len, arguments):
-    """Time each rank's row, in steps that are spread over the first 64."""
+    """Time each rank's row twice, in steps that are spread over the first 64."""
     model = isolate(model_of(name))
     for row_order in ("stream", "balanced"):
         shape = {"seq_len": seq_len, "batch_size": 1, "global_batch_size": arguments.ranks, "steps": 64}
@@ -82,7 +83,8 @@ def slowest_over_mean(corpus, name, seq_len, arguments):
         rows = [batch.to(DEVICE) for batch in dataset if batch.step % (64 // arguments.steps) == 0]
         for row in islice(rows, 3):
             step(model, row)
-        seconds = torch.tensor([step(model, row)[0] for row in rows]).view(-1, arguments.ranks)
+        rounds = torch.tensor([[step(model, row)[0] for row in rows] for _ in range(2)])
+        seconds = rounds.amin(dim=0).view(-1, arguments.ranks)  # else the slowest rank is the noisiest
         squares = torch.tensor([float(row["cu_seq_lens_q"].diff().double().square().sum()) for row in rows])
         modelled = (seq_len + squares / 53_000).view_as(seconds)
         timed, expected = (float(costs.amax(dim=1).mean() / costs.mean()) for costs in (seconds, modelled))
