@@ -152,3 +152,28 @@ def test_a_run_that_ignored_the_card_resumes_with_every_subset(saved):
     with pytest.raises(StateError, match="document"):
         dataset(root).load_state_dict(state)
     dataset(root, subset="*").load_state_dict(state)
+
+
+@pytest.mark.parametrize("below", ["web", "**/*.jsonl", "web/*/*.jsonl"])
+@pytest.mark.parametrize(
+    "configs",
+    [
+        [config(data_files="web/1/*"), config("sample", data_dir="web/2")],
+        [config(data_files=entries(train="web/1/*", test="web/2/*"))],
+    ],
+)
+def test_a_source_below_a_card_may_not_mix_what_the_card_keeps_apart(saved, configs, below):
+    for name in ("1/a", "1/b", "2/c"):
+        saved(f"corpus/web/{name}.jsonl", jsonl([{"text": name}]))
+    root = saved("corpus/README.md", card(*configs)).parent
+    with pytest.raises(ConfigError, match=r"keeps apart: web/1/a\.jsonl .* web/2/c\.jsonl"):
+        documents(f"{root}/{below}")
+    assert documents(f"{root}/{below}", subset="*") == ["1/a", "1/b", "2/c"]
+    assert documents(root / "web/1") == ["1/a", "1/b"]
+
+
+def test_a_card_above_allows_subsets_that_another_one_joins(published):
+    root = published(config("x", data_dir="web/1"), config("y", data_dir="web/2"), config("all", data_files="web/**"))
+    assert documents(root / "web") == ["web/1/x.jsonl", "web/2/y.jsonl"]
+    (root / "README.md").write_text("---\nconfigs: [broken\n---\n")
+    assert documents(root / "web") == ["web/1/x.jsonl", "web/2/y.jsonl"]

@@ -13,9 +13,9 @@ from streampack.errors import ConfigError
 Operator = Literal["==", "!=", "<", "<=", ">", ">=", "in", "not in"]
 Conditions = list[tuple[str, Operator, Any]]
 
-_CONDITION = re.compile(r"\s*(\S+?)(\s*(?:[=!<>]=|[<>=])\s*|\s+(?:not\s+)?in\s+)(.*\S)\s*")
+_CONDITION = re.compile(r"\s*(\S+?)(\s*(?:[=!<>]=|[<>=])\s*|\s+(?:not\s+)?in\s+)(.*\S)\s*", re.IGNORECASE)
 _QUOTED_OR_AND = re.compile(r""""(?:\\.|[^"\\])*"|(?<!\w)'[^']*'|(?P<and>\s+and\s+|&&)""", re.IGNORECASE)
-_MORE_THAN_A_VALUE = re.compile(r"""^["'\[(]|[<>=&|]|\s(and|or|in)(\s|$)""", re.IGNORECASE)
+_MORE_THAN_A_VALUE = re.compile(r"""^["'\[(\u2018-\u201f]|[<>=&|,;]|\s(?i:and|or|in|#)(\s|$)|^(None|NULL)$""")
 
 
 def as_conditions(where: Any) -> Any:
@@ -29,7 +29,7 @@ def as_conditions(where: Any) -> Any:
     conditions: list[Any] = []
     for entry in where:
         if isinstance(entry, str):
-            conditions += map(_parsed, _joined_by_and(entry))
+            conditions += map(_parsed, _joined_by_and(entry) if entry else ())
         else:
             conditions.append([*plain(entry[:2]), entry[2]] if _is_one_condition(entry) else entry)
     return conditions
@@ -52,7 +52,7 @@ def _parsed(text: str) -> list[Any]:
     found = _CONDITION.fullmatch(text)
     if not found or found[1].startswith("("):
         raise _unreadable(text)
-    operator = " ".join(found[2].split())
+    operator = " ".join(found[2].lower().split())
     return [found[1], "==" if operator == "=" else operator, _value(found[3], text)]
 
 
@@ -72,5 +72,6 @@ def _value(spelled: str, condition: str) -> Any:
 def _unreadable(condition: str) -> ConfigError:
     return ConfigError(
         f"where: {condition!r:.200} is not like 'score >= 3' or 'lang in [\"en\", \"de\"]'. Join conditions with "
-        "`and`, use `in` in place of `or`, and put a text that holds such words or signs in double quotes."
+        "`and`, use `in` in place of `or` and `null` for no value, and put a text that holds such words or signs in "
+        "double quotes."
     )

@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
+from enum import Enum
 from typing import Any
 
 import numpy as np
 
-_COUNT = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?) ?([KMBGT])", re.IGNORECASE)
-_POWERS = {"K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
+_COUNT = re.compile(r"([0-9]+(?:_[0-9]+)*(?:\.[0-9]+)?) ?([KMBGT]?)", re.IGNORECASE)
+_POWERS = {"": 0, "K": 3, "M": 6, "B": 9, "G": 9, "T": 12}
 
 
 def plain(value: Any, is_condition: bool = False) -> Any:
@@ -19,6 +20,8 @@ def plain(value: Any, is_condition: bool = False) -> Any:
         return value if is_condition else value.item()
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         return str(np.dtype(value))
+    if isinstance(value, Enum) and not is_condition:
+        return plain(value.value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Mapping):

@@ -62,21 +62,24 @@ class Retrier:
             except StreampackError, Cancelled:
                 raise
             except Exception as error:
-                failure = error
+                failure = error.with_traceback(None)  # a future that its frames hold may hold it in turn
             else:
                 self.has_succeeded = True
                 return result
             # Raised outside the handler, so that no traceback carries the original and its signed URL.
             cause = failures.redact(failures.describe(failure), self.options)
-            if failures.is_missing(failure):
+            is_missing, may_pass = failures.is_missing(failure), failures.may_pass(failure)
+            is_unknown_host = failures.is_unknown_host(failure)
+            renewal, least_wait = failures.rate_limit_seconds(failure), failures.retry_after_seconds(failure)
+            del failure  # its causes lead back to this frame, and that cycle would keep all that the callers hold
+            if is_missing:
                 raise Missing(f"{name()} is missing ({cause})")
-            if self.seconds is None or not failures.may_pass(failure):
+            if self.seconds is None or not may_pass:
                 raise StorageError(f"{name()}: {cause}")
-            renewal = failures.rate_limit_seconds(failure)
-            wait = max(pause * (0.5 + random.random()), failures.retry_after_seconds(failure), renewal)
+            wait = max(pause * (0.5 + random.random()), least_wait, renewal)
             forgiven += renewal * (1 - _RATE_LIMIT_WEIGHT)
             waited = time.monotonic() - began
-            if not self.has_succeeded and failures.is_unknown_host(failure) and waited + wait > _UNKNOWN_HOST_SECONDS:
+            if not self.has_succeeded and is_unknown_host and waited + wait > _UNKNOWN_HOST_SECONDS:
                 raise StorageError(f"{name()}: its host is unknown: {cause}")
             if waited + wait - forgiven > self.seconds:
                 raise StorageError(f"{name()}: gave up after {waited:.0f} s (`retry_seconds`): {cause}")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -23,10 +24,10 @@ from streampack.core.tokens import (
 )
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks", "loss_mask")
-# What a text could not say: where the loss is, and where packed documents meet.
-MARK_FIELDS = frozenset(("labels", *_LOSS_MASKS, "position_ids", "seq_lengths"))
-MASK_FIELDS = frozenset(("attention_mask", "special_tokens_mask", *MARK_FIELDS))
-_NAMES_IDS = re.compile(r"(.*[_.])?(ids|tokens)", re.IGNORECASE)
+_PLAIN_MASKS = ("attention_mask", "special_tokens_mask")  # which say nothing that a text could not
+_KNOWN_MASKS = (*_PLAIN_MASKS, *_LOSS_MASKS, "labels", "position_ids", "seq_lengths")
+_UNKNOWN_MASK = "unknown"
+_NAMES_IDS = re.compile(r"(?i:(.*[_. ])?(ids|tokens))|.*[a-z](Ids|IDs|Tokens)")
 _ONLY_NUMBERS = re.compile(r"[-\[\](){}\d\s,.]+")
 
 
@@ -152,8 +153,40 @@ def spells_ids(value: object, field: str) -> bool:
     return field.lower().endswith("ids") or _ONLY_NUMBERS.fullmatch(value) is not None
 
 
+def _stem(field: object) -> str:
+    return re.sub(r"[\W_]|s$", "", str(field).lower())
+
+
+@lru_cache(1024)
+def mask_named(field: object) -> str | None:
+    """Give the usual name of a field that says something about each id, in whatever case and number it is written."""
+    stem = _stem(field)
+    known = {_stem(name): name for name in _KNOWN_MASKS} | {"inputmask": "attention_mask"}
+    return known.get(stem) or (_UNKNOWN_MASK if stem.endswith(("mask", "lossweight")) else None)
+
+
 def has_marks(fields: Iterable[str]) -> bool:
-    return not MARK_FIELDS.isdisjoint(fields)
+    """Tell whether a field may say what a text could not: where the loss is, or where packed documents meet."""
+    return any(name != "label" and mask_named(name) not in (None, *_PLAIN_MASKS) for name in fields)
+
+
+def _masks_of(record: Record, num_ids: int) -> Record:
+    """Give a record's masks by their usual names. Under any other name, one must have a number for each id."""
+    masks = {name: record[name] for name in _KNOWN_MASKS if name in record}
+    for name, value in record.items():
+        if name in masks or not (usual := mask_named(name)):
+            continue
+        numbers = _numbers(value)
+        if numbers is None or len(numbers) != num_ids or (usual == "labels" and num_ids == 1):  # which is a class
+            continue
+        if usual != _UNKNOWN_MASK:
+            masks.setdefault(usual, numbers)
+        elif (numbers != 1).any():
+            raise BadRecord(
+                f"`{name}` has a number for each token, and may say which are learnt. With `transform`, "
+                "rename it to `loss_mask` if 1 means that a token is learnt, or else remove it"
+            )
+    return masks
 
 
 def marked_ids(record: Record, vocabulary_size: int) -> Ids | None:
@@ -174,7 +207,7 @@ def as_ids(record: Record, field: str, vocabulary_size: int) -> Ids:
         raise BadRecord(f"`{field}` is neither a string nor a list of token ids")
     if len(ids) and not 0 <= ids.min() <= ids.max() < vocabulary_size:
         raise BadRecord(f"`{field}` has ids outside the tokenizer's {vocabulary_size:,}; use the one that made them")
-    flagged = ids.astype(np.uint32)
+    flagged, record = ids.astype(np.uint32), _masks_of(record, len(ids))
     if (special := _mask(record, "special_tokens_mask", ids)) is not None:
         flagged[special != 0] |= SPECIAL
     attention = _mask(record, "attention_mask", ids)

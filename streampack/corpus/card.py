@@ -4,8 +4,9 @@ import glob
 import posixpath
 import re
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import yaml
@@ -13,8 +14,8 @@ import yaml
 from streampack.config import Reading
 from streampack.core import naming
 from streampack.corpus.splits import chosen_split
-from streampack.errors import ConfigError, NoSuchSplit
-from streampack.storage import File
+from streampack.errors import ConfigError, NoSuchSplit, StreampackError
+from streampack.storage import File, Store
 
 CARD_NAMES = ("README.md", ".huggingface.yaml")  # the second outweighs the first
 WHOLE_FOLDER = "*"
@@ -22,6 +23,7 @@ WHOLE_FOLDER = "*"
 _WAY_OUT = f'To read the folder without its card, set `subset` to "{WHOLE_FOLDER}"'
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*[\r\n](.*?)[\r\n]---[ \t]*(?:[\r\n]|\Z)", re.DOTALL)
 _NAMED_SUBSETS = 40
+_MOST_DEPTH = 3  # of folders in which to look for a card, where the source has none
 # The options of `datasets`' builders: those that we follow, by our names for them.
 _FOLLOWED = {
     "sep": "separator",
@@ -53,7 +55,7 @@ class _SplitFiles(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class _Layout(msgspec.Struct):
-    config_name: str | int | float
+    config_name: Any
     data_files: str | list[str | _SplitFiles] | dict[str, str | list[str]] | None = None
     data_dir: str | None = None
     default: bool | None = None
@@ -101,22 +103,68 @@ class Subset:
 def _matching(patterns: list[str], paths: Collection[str]) -> set[str]:
     found = {pattern for pattern in patterns if pattern in paths}
     for pattern in filter(glob.has_magic, patterns):
+        start = re.split(r"[*?\[]", pattern)[0]
+        if not (near := [path for path in paths if path.startswith(start)]):
+            continue  # a card may have thousands of patterns
         # Cards also write `**.parquet` and `data**`, which cross folders.
         parts = re.sub(r"(?<=[^/])\*\*", "*/**", re.sub(r"\*\*(?=[^/])", "**/*", pattern))
         matches = re.compile(glob.translate(parts, recursive=True, include_hidden=True, seps="/")).match
-        found.update(filter(matches, paths))
+        found.update(filter(matches, near))
+    return found
+
+
+class Card(NamedTuple):
+    name: str
+    configs: list[dict[str, Any]]
+    layouts: list[_Layout]
+
+    def refuse_mixed(self, source: str, paths: list[str], reading: Reading) -> None:
+        """Raise ConfigError unless one split of one subset has all of these paths that the card lists."""
+        groups: dict[str, set[str]] = {}
+        for layout in self.layouts:
+            folder = layout.data_dir or ""
+            whole = {"": [posixpath.normpath(posixpath.join(folder, "**"))]}
+            for split, patterns in (_patterns(layout, folder) or whole).items():
+                of_split = f", split {split!r}" if split and reading.split != naming.ALL else ""
+                groups.setdefault(f"subset {str(layout.config_name)!r}{of_split}", set()).update(
+                    _matching(patterns, paths)
+                )
+        largest = max(groups, key=lambda name: len(groups[name]))
+        for name, own in groups.items():
+            if others := own - groups[largest]:
+                raise ConfigError(
+                    f"{source} mixes files that {self.name} keeps apart: {min(groups[largest])} is of {largest}, and "
+                    f"{min(others)} is of {name}. Give the card's folder, and choose with `subset` and `split`. "
+                    f'To read them all, set `subset` to "{WHOLE_FOLDER}".'
+                )
+
+
+def card_above(store: Store, folder: str) -> tuple[str, Card] | None:
+    """Find the nearest card in a folder or a little above it, and give it with its own folder."""
+    for _ in range(_MOST_DEPTH):
+        if not folder or (store.is_hub and "@" not in folder):  # which is above the repository
+            break
+        with suppress(StreampackError):  # what lies outside the source may be closed to us, or no card at all
+            if (file := store.stat(store.join(folder, CARD_NAMES[0]))) and (card := _read_card([file])):
+                return folder, card
+        folder = posixpath.dirname(folder)
+    return None
+
+
+def _read_card(cards: Iterable[File]) -> Card | None:
+    found = None
+    for file in cards:
+        try:
+            if configs := _configs_in(file):
+                found = Card(file.name, configs, msgspec.convert(configs, list[_Layout]))
+        except (yaml.YAMLError, msgspec.ValidationError) as error:
+            raise ConfigError(f"cannot read the `configs` of {file.name}: {error}. {_WAY_OUT}.") from None
     return found
 
 
 def read_subset(cards: Iterable[File], reading: Reading) -> Subset | None:
     """Give the subset that `reading` asks for, or None if these files of one folder have no `configs`."""
-    found = None
-    for file in cards:
-        try:
-            if configs := _configs_in(file):
-                found = file.name, configs, msgspec.convert(configs, list[_Layout])
-        except (yaml.YAMLError, msgspec.ValidationError) as error:
-            raise ConfigError(f"cannot read the `configs` of {file.name}: {error}. {_WAY_OUT}.") from None
+    found = _read_card(cards)
     if found is None:
         return None
     card, configs, layouts = found

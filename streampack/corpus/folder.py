@@ -78,13 +78,23 @@ class Folder:
             if cards[0] in rest and (subset := card.read_subset(map(rest.__getitem__, cards), self._reading)):
                 parts.append(self._of_subset(subset, _take_below(folder, rest)))
         if not parts:
-            return self.by_names(self._inputs(pattern), pattern)
+            by_names = self.by_names(self._inputs(pattern), pattern)
+            self._refuse_mixed(by_names.inputs, pattern)
+            return by_names
         others = self._part(rest)
         if inputs := others._inputs(pattern):
             parts.append(others.by_names(inputs, pattern))
         places = {file.name: place for place, file in enumerate(self._files.values())}
         found = sorted((one for part in parts for one in part.inputs), key=lambda one: places.get(one.name, 0))
         return Found(found, all(part.is_own_split for part in parts), has_subset=True)
+
+    def _refuse_mixed(self, inputs: list[Format], pattern: str | None) -> None:
+        """A card that the source does not reach chooses nothing, but it still knows what does not belong together."""
+        if len(inputs) < 2 or self._reading.subset or not (above := card.card_above(self._store, self._root)):
+            return
+        start = self._store.join(above[0], "")
+        paths = [one.file.path.removeprefix(start) for one in inputs if one.file]
+        above[1].refuse_mixed(posixpath.join(self._name, pattern or ""), paths, self._reading)
 
     def _cards(self) -> dict[str, list[str]]:
         """List the files that may be cards by their folders, the outermost first."""

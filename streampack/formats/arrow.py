@@ -29,16 +29,16 @@ class _Columnar(FileFormat):
         names: list[str] = schema.names
         if wanted.fields is None:
             return names
-        # The masks of token ids are read only with the ids.
-        ids = [name for name in (wanted.text_field, *wanted.fields) if name in names and _is_list(schema, name)]
-        masks = [name for name in names if name in tokenized.MASK_FIELDS] if ids else []
-        if wanted.text_field in names and not _is_list(schema, wanted.text_field) and not tokenized.has_marks(masks):
-            return [wanted.text_field]
 
         def matching(fields: tuple[str, ...]) -> list[str]:
             asked = {name for field in fields for name in (field.lower(), field.lower().partition(".")[0])}
             return [name for name in names if name.lower() in asked]
 
+        # The masks of token ids are read only with the ids.
+        has_ids = any(_is_list(schema, name) or tokenized.names_ids(name) for name in matching(wanted.fields))
+        masks = list(filter(tokenized.mask_named, names)) if has_ids else []
+        if wanted.text_field in names and not _is_list(schema, wanted.text_field) and not tokenized.has_marks(masks):
+            return [wanted.text_field]
         # With none of its fields a record is refused, and the message should list all that there are.
         return matching((*wanted.fields, *wanted.filtered, *masks)) if matching(wanted.fields) else names
 

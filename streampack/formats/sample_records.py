@@ -50,7 +50,7 @@ def content_column(names: list[str], text_field: str) -> str:
     """Name the column that is trained on. By default that is `text`, or else `input_ids`, or llm-foundry's `tokens`."""
     if text_field != "text" or _matching(names, ["text"]):
         return text_field
-    return next((name for name in (*OTHER_CONTENT, "tokens") if name in names), text_field)
+    return next((name for usual in (*OTHER_CONTENT, "tokens") for name in _matching(names, [usual])), text_field)
 
 
 @dataclass
@@ -81,7 +81,7 @@ class Chunker:
         """Choose the columns to decode, and refuse any that is needed and cannot be."""
         wanted, names = self.wanted, samples.names
         fields = [content, *(wanted.fields or ()), *wanted.filtered]
-        masks = [name for name in names if name in tokenized.MASK_FIELDS]
+        masks = list(filter(tokenized.mask_named, names))
         has_text = content == "text" and bool(_matching(names, ["text"]))
         if has_text and not ("input_ids" in names and tokenized.has_marks(masks)):
             fields = [field for field in fields if field != "input_ids" or field in wanted.filtered]
@@ -106,7 +106,7 @@ class Chunker:
     def _values(self, samples: Samples, name: str, content: str) -> list[Any]:
         """Decode a column. Where it holds the bare bytes of ids or of their masks, they become arrays."""
         values = samples.values(name)
-        is_numbers = tokenized.names_ids(content) and (name == content or name in tokenized.MASK_FIELDS)
+        is_numbers = tokenized.names_ids(content) and (name == content or tokenized.mask_named(name))
         if not (is_numbers and set(map(type, values)) == {bytes}):
             return values
         if self.reading.dtype is None:
@@ -123,7 +123,7 @@ class Chunker:
     def _wants_only_ids(self, names: list[str], content: str) -> bool:
         fields = self.wanted.fields
         is_all = fields is not None and {*fields} <= {"text", "input_ids", content}
-        return is_all and tokenized.MASK_FIELDS.isdisjoint(names)
+        return is_all and not any(map(tokenized.mask_named, names))
 
     def _documents(self, ids: np.ndarray, columns: dict[str, list[Any]], content: str, found: Separators) -> Chunk:
         """Give a record for each document of samples that may be packed rows. No document spans two samples."""

@@ -156,7 +156,7 @@ def refuse_wider(file: File, head: bytes, given: np.dtype) -> None:
         if wide.itemsize <= given.itemsize or file.size % wide.itemsize:
             continue
         ids = np.frombuffer(head, wide)
-        if len(ids) >= least_count and 0 <= ids.min() < ids.max() < limit and np.median(ids) >= 8:
+        if len(ids) >= least_count and 0 <= ids.min() < ids.max() < limit and np.median(ids[ids > 0]) >= 8:
             raise DataError(
                 f'{file.name} holds wider ids than {given.name}: their upper bytes are near 0. Set `dtype` to "{name}".'
             )

@@ -12,7 +12,7 @@ from streampack.storage import File, Store
 # The endings of the files that belong to a token file, and the ending of that file.
 _COMPANIONS = {".idx": ".bin", ".ds.index": ".ds", ".ds.loss": ".ds", ".ds.metadata": ".ds", ".csv.gz": ".npy"}
 _ARRAYS = (".bin", ".npy")
-_LOSS_WORDS = frozenset(("label", "labels", "mask", "masks", "loss"))
+_LOSS_WORDS = frozenset(("label", "labels", "mask", "masks", "loss", "targets"))
 _ROLE_WORDS = _LOSS_WORDS | {
     "token",
     "tokens",
@@ -23,6 +23,7 @@ _ROLE_WORDS = _LOSS_WORDS | {
     "completion",
     "assistant",
     "attention",
+    "weights",
 }
 _CACHE_WORDS = frozenset(("idx", "index", "indices", "indexmap"))
 # A web server cannot be listed, so it is asked for the names that open-instruct, OLMo and GPT-NeoX give a mask.
@@ -42,7 +43,13 @@ def beside(file: File, ending: str, instead_of: str = "") -> File | None:
 
 
 def words_in(name: str) -> list[str]:
-    return re.findall(r"[^\W\d_]+|\d+", posixpath.splitext(name)[0].lower())
+    """Split a name into words, also where they are run together, as in `trainTokens` or `lossmask`."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z]|mask)", " ", re.sub(r"(?i)\.(bin|npy)\b", "", name))
+    return re.findall(r"[^\W\d_]+|\d+", spaced.lower())
+
+
+def _names_loss(name: str) -> bool:
+    return not _LOSS_WORDS.isdisjoint(words_in(name))
 
 
 def _subject(path: str) -> tuple[str, ...]:
@@ -53,12 +60,22 @@ def _subject(path: str) -> tuple[str, ...]:
 
 def _masks_among(paths: Iterable[str]) -> dict[str, list[str]]:
     """Map each array of ids to the arrays that are named as its loss."""
-    arrays = [path for path in paths if path.lower().endswith(_ARRAYS)]
-    masks = defaultdict(list)
-    for path in arrays:
-        if not _LOSS_WORDS.isdisjoint(words_in(posixpath.basename(path))):
+    masks, subjects = defaultdict(list), {}
+    for path in paths:
+        name = posixpath.basename(path)
+        is_array = name.lower().endswith(_ARRAYS)
+        if _names_loss(name if is_array else posixpath.splitext(name)[1]):
             masks[_subject(path)].append(path)
-    return {path: found for path in arrays if (found := masks.get(_subject(path))) and path not in found}
+        elif is_array:
+            subjects[path] = _subject(path)
+    found = {path: masks[subject] for path, subject in subjects.items() if subject in masks}
+    # A mask that is left over may have its word in place of another, as `mask_0` has beside `shard_0`.
+    left = masks.keys() - subjects.values()
+    for path, subject in subjects.items() if left else ():
+        shorter = {subject[:at] + subject[at + 1 :] for at in range(1, len(subject)) if not subject[at].isdigit()}
+        if path not in found and (own := [mask for one in shorter & left for mask in masks[one]]):
+            found[path] = own
+    return found
 
 
 def _masks_in(store: Store, folder: str) -> dict[str, list[str]]:
@@ -92,17 +109,34 @@ def mask_of(file: File) -> File | None:
     return None
 
 
-def companions_among(paths: Collection[str], token_paths: Iterable[str]) -> set[str]:
+def companions_among(paths: Collection[str], token_paths: Collection[str]) -> set[str]:
     """Give the paths that are no data, since they belong to one of the token files."""
     owners = [path.lower() for path in token_paths]
-    arrays = {re.sub(r"\.idx$", ".bin", path) for path in owners}
-    masks = {mask for found in _masks_among(arrays).values() for mask in found}
+    arrays = {re.sub(r"\.idx$", ".bin", path) for path in token_paths}
+    if not arrays:
+        return set()
+    _refuse_mask_folders(arrays)
+    masks = {mask.lower() for found in _masks_among(arrays.union(paths)).values() for mask in found}
     own = masks.union(owners)
     companions = {path.removesuffix(of) + end for end, of in _COMPANIONS.items() for path in own if path.endswith(of)}
     found = {path for path in paths if path.lower() in companions or path.lower() in masks}
     if any(path.lower().endswith((".idx", ".ds.index")) for path in found):
         found.update(filter(is_cache, paths))
     return found
+
+
+def _refuse_mask_folders(arrays: Collection[str]) -> None:
+    """Masks in a folder of their own would be read as ids."""
+    by_name = defaultdict(list)
+    for path in sorted(arrays):
+        by_name[posixpath.basename(path)].append(path)
+    for twins in by_name.values():
+        masks = [path for path in twins if _names_loss(posixpath.dirname(path))]
+        if masks and (others := [path for path in twins if path not in masks]):
+            raise DataError(
+                f"{masks[0]} may give the loss of {others[0]}. If so, move it beside that file, and add `_mask` or "
+                "`_labels` to its name. If not, give the folders of the data as a list."
+            )
 
 
 def is_cache(path: str) -> bool:

@@ -4,6 +4,7 @@ Every rank judges the same sample. A source that opens unread is judged by what 
 """
 
 import logging
+import re
 from collections import Counter
 from itertools import islice
 
@@ -27,6 +28,7 @@ _LEAST_UNITS = 4
 _MOST_UNITS = 32
 _STRAY_MENTIONS = 8  # so few say nothing about how even a tiny corpus was written
 _MOST_LOST_SHARE = 1 / 20
+_ID_LIST = re.compile(rb"\[\s*\d++(?:[,\s]++\d++)++\s*\]")
 
 
 def check_defaults(source: Source, recipes: list[Recipe], filters: Filters, label: str, reader: Reader) -> str:
@@ -37,6 +39,7 @@ def check_defaults(source: Source, recipes: list[Recipe], filters: Filters, labe
         return ""
     documents = _sample(source, filters, reader)
     if checks_spelling:
+        _refuse_spelled_ids(documents, label)
         _refuse_spelled_controls(source.recipe, documents, label)
     if not truncating or not documents:
         return ""
@@ -47,7 +50,17 @@ def check_defaults(source: Source, recipes: list[Recipe], filters: Filters, labe
 def check_first_slice(source: Source, documents: list[bytes]) -> None:
     """Judge the spelling of a source that was not sampled, by the first documents that a lane reads of it."""
     if source.config.special_tokens is None and source.opens_unread:
+        _refuse_spelled_ids(documents, source.description)
         _refuse_spelled_controls(source.recipe, documents, source.description)
+
+
+def _refuse_spelled_ids(documents: list[bytes], label: str) -> None:
+    found = [document for document in documents if type(document) is bytes and _ID_LIST.fullmatch(document)]
+    if 2 * len(found) > len(documents):
+        raise ConfigError(
+            f"most documents of {label} are lists of numbers in a text, such as {found[0][:40].decode()!r}. If they "
+            'are token ids, call their field `input_ids`. Set special_tokens="text" to keep them as plain text.'
+        )
 
 
 def _refuse_spelled_controls(recipe: Recipe, documents: list[bytes], label: str) -> None:
@@ -55,7 +68,9 @@ def _refuse_spelled_controls(recipe: Recipe, documents: list[bytes], label: str)
     found = [names for document in documents if type(document) is bytes and (names := pattern.findall(document))]
     # One text may be a whole corpus with separators. One conversation is only what somebody typed.
     num_mentions = len(found) if recipe.is_chat else sum(map(len, found))
-    if 2 * len(found) <= len(documents) or num_mentions <= _STRAY_MENTIONS:
+    # Where documents are lines or paragraphs, a separator is a document by itself.
+    num_alone = sum(type(document) is bytes and bool(pattern.fullmatch(document)) for document in documents)
+    if num_alone <= _STRAY_MENTIONS and (2 * len(found) <= len(documents) or num_mentions <= _STRAY_MENTIONS):
         return
     commonest = Counter(name for names in found for name in names).most_common(3)
     remedy = 'Set special_tokens="keep" to read them as those tokens'

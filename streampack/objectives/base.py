@@ -78,7 +78,7 @@ class Objective(msgspec.Struct, tag_field="kind", forbid_unknown_fields=True, fr
 
     def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:
         """Give what a lane is to hold of a record, which is nothing if it is empty, or raise BadRecord."""
-        if text_field == "text" and "input_ids" in record:
+        if text_field == "text" and records.lookup(record, "input_ids") is not MISSING:
             if records.lookup(record, "text") is MISSING:
                 text_field = "input_ids"
             elif marked := tokenized.marked_ids(record, tokenizer.size):

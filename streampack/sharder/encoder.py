@@ -13,8 +13,8 @@ import numpy as np
 from streampack.config import make_config
 from streampack.core import records
 from streampack.core.records import BadRecord, Record
-from streampack.core.tokenized import Ids
-from streampack.core.tokens import CONTEXT, ID_MASK, Tokens
+from streampack.core.tokenized import Ids, documents_in
+from streampack.core.tokens import CONTEXT, ID_MASK, SPECIAL, Tokens
 from streampack.errors import ConfigError, DataError
 from streampack.lanes.recipe import Recipe, tokenizer_of
 from streampack.packing.base import with_bos_and_eos
@@ -66,6 +66,10 @@ class Encoder:
             raise
         if isinstance(document, Ids) and (np.frombuffer(document, np.uint32) & CONTEXT).any():
             raise DataError(f"it marks tokens that have no loss, which a token file cannot keep. {_REMEDY}.")
+        if isinstance(document, Ids) and (np.frombuffer(document, np.uint32) & SPECIAL).any():
+            spec = self.recipe.spec
+            if any((ids & SPECIAL).any() for ids in documents_in(document, spec.bos, spec.eos)):
+                raise DataError(f"it marks special tokens inside it, which a token file cannot keep. {_REMEDY}.")
         return document
 
     def plain_documents(self, chunk: list[Any], text_field: str) -> list[bytes] | None:

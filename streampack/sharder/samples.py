@@ -49,7 +49,9 @@ def _has_plain_text(record: Record, text_field: str) -> bool:
         return record.keys().isdisjoint(OTHER_CONTENT)
     if text_field == "text" and record.get("input_ids") is not None and tokenized.has_marks(record):
         return False
-    return text_field not in OTHER_CONTENT or isinstance(value, str)
+    if isinstance(value, str):
+        return not tokenized.spells_ids(value, text_field)
+    return text_field not in OTHER_CONTENT and not tokenized.names_ids(text_field)
 
 
 def _without(record: Mapping[str, Any], field: str) -> Record:

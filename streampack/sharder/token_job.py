@@ -155,7 +155,6 @@ class Writer:
         counts, text_bytes = Counter[str](), int(group.sizes.sum())
         edges = even_cuts(group.sizes, ceil(text_bytes / SLICE_BYTES))
         encoded = [self.encoder.encode(group.documents[start:stop], counts) for start, stop in pairwise(edges)]
-        group.documents.clear()  # a caught error's traceback may keep the callers' frames until a full collection
         lengths = np.concatenate([tokens.lengths for tokens in encoded])
         if not len(lengths):
             return Written([], counts, text_bytes)
