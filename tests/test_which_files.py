@@ -377,3 +377,14 @@ def test_partition_folders_are_fields(tmp_path):
     for source in (tmp_path / "in", tmp_path / "out", f"{tmp_path}/in/*/*/*.parquet"):
         assert documents(source, where=[["lang", "==", "pt br"], ["year", ">", 2020]]) == ["t4"]
         assert sorted(documents(source, where=[["lang", "==", None]])) == ["t2", "t5"]
+
+
+@pytest.mark.parametrize("root", ["", "./", "reviews/"])
+def test_a_tar_with_folders_for_splits_is_refused_until_all_are_asked_for(saved, root):
+    path = saved("a.tar", tar([(f"{root}{name}/pos/1.txt", name.encode()) for name in ("Train", "dev")]))
+    with pytest.raises(DataError, match=r"'train', 'validation'.*\"all\""):
+        documents(path, on_error="skip")
+    assert documents(path, split="all") == ["Train", "dev"]
+    code = saved("b.tar", tar([("one/train/a.txt", b"a"), ("two/test/b.txt", b"b")]))
+    assert documents(code) == ["a", "b"]
+    dataset(code, split="all").load_state_dict(dataset(code).state_dict())

@@ -13,9 +13,9 @@ _SPLIT_WORDS = {
 }
 _SPLIT_OF_WORD = {word: split for split, words in _SPLIT_WORDS.items() for word in words}
 _BETWEEN_WORDS = re.compile(r"[-._ 0-9]+")
-_SPLIT_WORD = "|".join(sorted(_SPLIT_OF_WORD, key=len, reverse=True))
-_WHOLE_WORD = re.compile(rf"({_SPLIT_WORD})(?:(?:data|set)+s?)?")
-_INSIDE_WORD = (re.compile(rf"()({_SPLIT_WORD})(.+)"), re.compile(rf"(.+?)({_SPLIT_WORD})(.*)"))
+SPLIT_WORD = "|".join(sorted(_SPLIT_OF_WORD, key=len, reverse=True))
+_WHOLE_WORD = re.compile(rf"({SPLIT_WORD})(?:(?:data|set)+s?)?")
+_INSIDE_WORD = (re.compile(rf"()({SPLIT_WORD})(.+)"), re.compile(rf"(.+?)({SPLIT_WORD})(.*)"))
 _NOTE_STEM = r"README([-_.]\w+)?|LICEN[SC]E|NOTICE|CHANGELOG|CITATION|COPYING|(MD5|SHA\d+)SUMS?|CHECKSUMS?"
 # A note is prose, or is named in capitals. Any other file of that name, such as license.py, is what its extension says.
 _NOTE = re.compile(

@@ -6,6 +6,8 @@ webdataset ends a key at the first dot, which would make one sample of `example.
 
 import io
 import logging
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO, Any
@@ -25,6 +27,7 @@ _TEXT_MEMBERS = ("txt", "text", "cls")
 _NOTE_MEMBERS = {"txt", "text", "md", "rst", "cff", "html", "pdf"}
 _LARGEST_FAMILY = 64
 _NAMED_MEMBERS = 5
+_SPLIT_FOLDER = re.compile(rf"(?:\./)?((?:[^/]+/)??)({naming.SPLIT_WORD})/", re.IGNORECASE)  # at the top, or one below
 
 
 @dataclass(slots=True)
@@ -64,6 +67,8 @@ class Tar(SequentialFormat):
 
         passed_over = _PassedOver()
         files = self._files(stream, reader, passed_over)
+        if self.reading.split != naming.ALL:
+            files = self._of_one_split(files)
         groups = group_by_keys(files, self._key_and_extension, handler=self._refuse)
         samples = (sample for family in self._families(groups) for sample in _joined(family))
         has_records = False
@@ -95,6 +100,20 @@ class Tar(SequentialFormat):
                 passed_over.add(name)
             else:
                 yield {"fname": name, "data": data, "__url__": ""}
+
+    def _of_one_split(self, files: Iterator[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        """Pass the members on, but stop at a `train` folder that lies beside one for evaluation."""
+        seen: dict[str, set[str]] = defaultdict(set)  # the folders that name a split, by their parent
+        for file in files:
+            if found := _SPLIT_FOLDER.match(file["fname"]):
+                parent, folder = found.groups()
+                seen[parent].add(naming.usual_split(folder))
+                if naming.TRAIN in seen[parent] and len(seen[parent]) > 1:
+                    raise DataError(
+                        f"{self.name} has folders for the splits {sorted(seen[parent])}, and all would be trained on. "
+                        'Unpack it and give the folder, or set `split` to "all".'
+                    )
+            yield file
 
     def _linked_files(self, reader: Reader) -> dict[str, bytes]:
         """Fetch the data that the tar's links point to.
