@@ -7,15 +7,18 @@ import random
 import re
 from itertools import chain, islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import dataset, global_rows, make_shards, through_json
+from helpers import EOS, dataset, global_rows, make_shards, through_json
+from other_writers import write_mds
 
 from streampack import ConfigError, StateError
 
 SEQ_LEN = 512
 KINDS = ["jsonl.gz", "jsonl", "parquet"]
+MDS_COLUMNS = {"good": "int", "tokens": "bytes"}
 
 
 @pytest.fixture(autouse=True)
@@ -187,3 +190,54 @@ def test_a_ramp_has_the_lanes_of_its_largest_batch_and_limits_the_ranks_only_whi
     for rank in many:
         rank.load_state_dict(first.state_dict(batches[3]))
     assert global_rows(many) == global_rows([batches[4:]])
+
+
+def write_ids(folder, kind):
+    """Documents of many lengths, with a field that a `where` can look at."""
+    dice = random.Random(0)
+    rows = [(np.array([*dice.randbytes(dice.randint(5, 900)), EOS], np.uint16), n % 2) for n in range(900)]
+    if kind == "mds":
+        write_mds(folder, [{"good": good, "tokens": ids.tobytes()} for ids, good in rows], MDS_COLUMNS)
+    for good in (0, 1) if kind == "npy" else ():
+        (folder / f"good={good}").mkdir(parents=True)
+        np.save(folder / f"good={good}/ids.npy", np.concatenate([ids for ids, own in rows if own == good]))
+    if kind == "parquet":  # whose text is no plain column of strings
+        folder.mkdir()
+        texts = pa.array([ids.tobytes().hex()[:300] for ids, _ in rows]).dictionary_encode()
+        pq.write_table(pa.table({"text": texts, "good": [good for _, good in rows]}), folder / "0.parquet")
+    return {"dtype": "uint16"} if kind == "mds" else {}
+
+
+@pytest.mark.parametrize("kind", ["npy", "mds", "parquet"])
+def test_a_where_that_is_added_at_resume_moves_no_document_to_another_slice_or_stripe(kind, tmp_path):
+    given = {"packing": "greedy", "seq_len": 1024, "batch_size": 4, "lanes": (4, 1), "steps": 12}
+    given |= write_ids(tmp_path / kind, kind)
+    phases = [{"step": 6, "where": [["good", "==", 1]]}]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("streampack.lanes.choice.SMALL_BYTES", 0)
+        first, resumed, anew = (dataset(tmp_path / kind, phases=own, **given) for own in ([], phases, phases))
+        batches = list(first)
+    resumed.load_state_dict(first.state_dict(batches[5]))
+    assert global_rows([batches[:6] + list(resumed)]) == global_rows([anew]) != global_rows([batches])
+
+
+@pytest.mark.parametrize("change", [{"exclude": ["[0-5].jsonl.gz"]}, {"where": [["good", "==", True]]}])
+def test_a_sources_epochs_are_of_what_step_0_keeps(corpus, change):
+    given = {"seq_len": 4096, "phases": [{"step": 0, **change}]}
+    one_pass = len(dataset(corpus, **given))
+    assert len(dataset({"web": {"path": corpus, "epochs": 2}}, **given)) == pytest.approx(2 * one_pass, rel=0.1)
+    with pytest.raises(ConfigError, match="max_epochs"):
+        dataset({"web": {"path": corpus, "max_epochs": 1}}, steps=int(1.4 * one_pass), **given)
+
+
+def test_a_pass_takes_a_filter_part_way_by_the_remedy_that_it_prints(corpus):
+    given = {"packing": "greedy", "seq_len": 2048, "batch_size": 8, "bos": False}
+    phases = [{"step": 5, "exclude": ["1.jsonl.gz"]}]
+    first = dataset(corpus, **given)
+    before = list(islice(names([first]), 5))
+    with pytest.raises(ConfigError, match="a state of the pass goes on"):
+        dataset(corpus, phases=phases, **given)
+    resumed = dataset(corpus, phases=phases, steps=30, **given)
+    resumed.load_state_dict(first.state_dict())
+    after = list(chain(*names([resumed])))
+    assert len({*chain(*before), *after}) == 240 and not any(name.startswith("01") for name in after)

@@ -126,3 +126,17 @@ def test_validation_keeps_a_file_that_only_shares_an_excluded_name(mix):
     own = {"validation": {"source": mix["code"]["path"]}}
     config = {**SHAPE, "source": mix["web"]["path"], "phases": [{"step": 0, "exclude": "1.jsonl"}], "splits": own}
     assert files_in(PackedDataset.from_config(config, split="validation")) == {"code/0", "code/1", "code/2"}
+
+
+def test_a_name_that_no_source_of_a_mix_has_is_refused_with_the_way_to_keep_it(mix, tmp_path):
+    with pytest.raises(ConfigError, match="matches no file"):
+        later(mix, exclude="web/9.jsonl")
+    first = dataset(
+        {**mix, "old": {"path": folder(tmp_path, "old")}}, steps=9, phases=[{"step": 1, "exclude": "old/1*"}]
+    )
+    batches = list(first)
+    with pytest.raises(ConfigError, match="mapping that names that source"):
+        dataset(mix, steps=9, phases=[{"step": 1, "exclude": "old/1*"}])
+    resumed = dataset(mix, steps=9, phases=[{"step": 1, "exclude": {"old": "old/1*"}}])
+    resumed.load_state_dict(first.state_dict(batches[3]))
+    assert [batch.step for batch in resumed] == [4, 5, 6, 7, 8]

@@ -210,7 +210,8 @@ class Config(Reading, kw_only=True):
             if self.epochs and (changes_rows or phase.exclude or phase.where) and phase.step != 0:
                 raise ConfigError(
                     "a pass by `epochs` is counted ahead, so after step 0 a phase cannot change its packing, "
-                    "`exclude` or `where`, nor `seq_len` except for `concat`. Set `steps` or `num_tokens`."
+                    "`exclude` or `where`, nor `seq_len` except for `concat`. To change them part way, set `steps` "
+                    "or `num_tokens` in place of `epochs`: a state of the pass goes on under those."
                 )
             if phase.weights and any(source.epochs for source in sources.values()):
                 raise ConfigError("a source's `epochs` fixes its weight for the whole run, so no phase may set weights")

@@ -73,7 +73,7 @@ class Documents:
     vocabulary: Vocabulary | None = None
     filtered_later: tuple[str, ...] = ()  # the fields that phases will look at
     bounds_chunks: bool = True  # as in `Wanted`
-    sizes_records: bool = True  # whether a phase's `where` leaves the stripes as they are
+    reads_unphased: bool = True  # whether a phase's `where` leaves the chunks as they are until its step
     logs_bad_records: bool = True
     drops_filled_nulls: bool = False  # whether `to_document` is spared the nulls that a table filled in
     _num_logged: int = 0
@@ -81,12 +81,15 @@ class Documents:
     def __post_init__(self) -> None:
         reading = self.reading
         self._conditions = [Condition(*condition) for condition in reading.where or []]
-        filtered = (*(field for field, _, _ in reading.where or []), *self.filtered_later)
+        filtered = tuple(field for field, _, _ in reading.where or [])
         fields = None if reading.transform else self.fields
         is_plain = self.is_text and not (reading.where or reading.transform or tokenized.names_ids(reading.text_field))
-        text_field = reading.text_field if is_plain and not filtered else None
-        sized_field = reading.text_field if is_plain and filtered and self.sizes_records else None
-        self._wanted = Wanted(fields, filtered, text_field, self.vocabulary, self.bounds_chunks, sized_field)
+        text_field = reading.text_field if is_plain else None
+        self._wanted = Wanted(fields, filtered, text_field, self.vocabulary, self.bounds_chunks)
+        if self.filtered_later:
+            unphased = self._wanted if self.reads_unphased else None
+            filtered += self.filtered_later
+            self._wanted = self._wanted._replace(filtered=filtered, text_field=None, unphased=unphased)
 
     def open(self, unit: int, reader: Reader) -> Iterator[DocumentChunk]:
         """Give a unit's documents in chunks. Any remote read starts at once."""
@@ -118,7 +121,7 @@ class Documents:
     def of_chunk(
         self, raw: RawChunk, reader: Reader, stripe: Stripe = WHOLE, filters: Filters = NO_FILTERS
     ) -> DocumentChunk:
-        chunk, indices = self._own_records(raw, stripe)
+        chunk, indices = self._own_records(raw, stripe, bool(filters.where))
         origins = indices + raw.unit * _UNIT_STRIDE
         counts = Counter[str]()
         conditions = [*self._conditions, *(Condition(*condition) for condition in filters.where)]
@@ -133,7 +136,7 @@ class Documents:
             raise records.too_large(", ".join(self.locate(int(origins[sizes.argmax()]), reader)))
         return DocumentChunk(documents, sizes, origins, counts)
 
-    def _own_records(self, raw: RawChunk, stripe: Stripe) -> tuple[Chunk, np.ndarray]:
+    def _own_records(self, raw: RawChunk, stripe: Stripe, needs_fields: bool) -> tuple[Chunk, np.ndarray]:
         """Parse the chunk's records that are in the split and the stripe, and give their indices in the unit."""
         chunk = raw.chunk
         indices = np.arange(raw.first, raw.first + len(chunk.items))
@@ -141,6 +144,8 @@ class Documents:
         if stripe != WHOLE:
             is_held = stripe.holds(chunk, raw.unit * _UNIT_STRIDE + raw.first)
             is_own = is_held if is_own is None else is_own & is_held
+        if needs_fields and chunk.in_full:
+            chunk = chunk.in_full()
         if is_own is not None:
             chunk = chunk._replace(items=list(compress(chunk.items, is_own.tolist())))
             indices = indices[is_own]

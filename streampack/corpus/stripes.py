@@ -19,8 +19,6 @@ class Stripe(NamedTuple):
         They go by size, if known, so that stripes come out even.
         """
         sizes = np.zeros(len(chunk.items), np.int64) if chunk.kind == "records" else lengths_of(chunk.items)
-        if chunk.sizes:
-            sizes = np.array(chunk.sizes)
         key = keyed.key("stripe", first_origin)
         order = np.lexsort((keyed.hashes(key, np.arange(len(sizes))), -sizes))
         is_held = np.zeros(len(sizes), bool)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,12 +45,12 @@ class _Columnar(FileFormat):
 
     def chunks(self, batches: Iterable[Any], rows: int, wanted: Wanted) -> Iterator[Chunk]:
         for batch in batches:
-            batch = batch.select(self.columns(batch.schema, wanted))
             for start in range(0, batch.num_rows, rows):
-                yield self._chunk(batch.slice(start, rows), wanted)
+                yield wanted.chunk(partial(self._chunk, batch.slice(start, rows)))
 
     def _chunk(self, batch: Any, wanted: Wanted) -> Chunk:
         arrow = import_extra("pyarrow", "parquet")
+        batch = batch.select(self.columns(batch.schema, wanted))
         column = batch.column(0)
         is_text = column.type in (arrow.string(), arrow.large_string()) and not column.null_count
         try:
@@ -61,10 +62,7 @@ class _Columnar(FileFormat):
             binary = arrow.binary() if column.type == arrow.string() else arrow.large_binary()
             return Chunk(column.view(binary).to_pylist(), "texts")
         columns = [column_values(arrow, column) for column in batch.columns]
-        records = [dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)]
-        texts = [record.get(wanted.sized_field) for record in records] if wanted.sized_field else [None]
-        sizes = [len(text.encode()) for text in texts if isinstance(text, str)]
-        return Chunk(records, sizes=sizes if len(sizes) == len(records) else None)
+        return Chunk([dict(zip(batch.schema.names, row, strict=True)) for row in zip(*columns, strict=True)])
 
 
 def _is_list(schema: Any, name: str) -> bool:
@@ -147,7 +145,8 @@ class Parquet(_Columnar):
                 rows_that_fit = 2 * CHUNK_BYTES * group.num_rows // max(1, group.total_byte_size)
                 rows = int(np.clip(rows_that_fit, 1, _MOST_PARQUET_ROWS))
                 if rows > _CAREFUL_ROWS and wanted.bounds_chunks and _may_repeat(group):
-                    batches = _bounded(file.iter_batches(_CAREFUL_ROWS, [number], columns, use_threads=False), rows)
+                    small = file.iter_batches(_CAREFUL_ROWS, [number], columns, use_threads=False)
+                    batches = _bounded(small, rows, self.columns(file.schema_arrow, wanted.unphased or wanted))
                 else:
                     batches = file.iter_batches(rows, [number], columns, use_threads=False)
                 if group.total_byte_size <= _SMALL_GROUP_BYTES:
@@ -172,8 +171,8 @@ def _may_repeat(group: Any) -> bool:
     return has_tiny_rows or dictionary_bytes > stored_bytes / 10
 
 
-def _bounded(small_batches: Iterable[Any], rows: int) -> Iterator[Any]:
-    """Join small batches into ones of this many rows, or of fewer where those would hold too much text."""
+def _bounded(small_batches: Iterable[Any], rows: int, names: list[str]) -> Iterator[Any]:
+    """Join small batches into ones of this many rows, or of fewer where the named columns would hold too much text."""
     arrow = import_extra("pyarrow", "parquet")
     held: list[Any] = []
     num_rows = num_bytes = 0
@@ -182,7 +181,7 @@ def _bounded(small_batches: Iterable[Any], rows: int) -> Iterator[Any]:
             taken, batch = batch.slice(0, rows - num_rows), batch.slice(rows - num_rows)
             held.append(taken)
             num_rows += taken.num_rows
-            num_bytes += sum(_text_bytes(arrow, column) for column in taken.columns)
+            num_bytes += sum(_text_bytes(arrow, column) for column in taken.select(names).columns)
             if num_rows == rows or num_bytes >= _MOST_CHUNK_BYTES:
                 yield from arrow.Table.from_batches(held).combine_chunks().to_batches()
                 held, num_rows, num_bytes = [], 0, 0

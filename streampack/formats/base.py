@@ -6,7 +6,7 @@ Chunks are cut by content, never by how the bytes happened to arrive. Saved curs
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import IO, Any, Literal, NamedTuple, cast
 
 from isal import isal_zlib
@@ -37,7 +37,7 @@ class Chunk(NamedTuple):
     items: list[Any]
     kind: Literal["records", "texts", "ids", "lines"] = "records"
     parse: Callable[[list[bytes]], Chunk] | None = None
-    sizes: list[int] | None = None  # of the records' texts, if they would be "texts" but for a phase's `where`
+    in_full: Callable[[], Chunk] | None = None  # gives the same records, with the fields that phases look at
 
     def parsed(self) -> Chunk:
         return self.parse(self.items) if self.parse else self
@@ -64,7 +64,13 @@ class Wanted(NamedTuple):
     text_field: str | None  # set if this text is all that is needed, so that a chunk of "texts" will do
     vocabulary: Vocabulary | None = None
     bounds_chunks: bool = True  # whether Parquet's chunks are cut by their text, and not only by their rows
-    sized_field: str | None = None  # what `text_field` would be but for a phase's `where`
+    unphased: Wanted | None = None  # what would be wanted but for a phase's `where`
+
+    def chunk(self, make: Callable[[Wanted], Chunk]) -> Chunk:
+        """Make a chunk as if no phase had a `where`, which must change no stripe or slice before its step."""
+        if self.unphased is None:
+            return make(self)
+        return make(self.unphased)._replace(in_full=cache(partial(make, self)))
 
 
 class Pin(NamedTuple):

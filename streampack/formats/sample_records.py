@@ -63,6 +63,9 @@ class Chunker:
     separators: Callable[[Vocabulary], Separators]
 
     def chunk(self, samples: Samples) -> Chunk:
+        return self.wanted.chunk(lambda wanted: replace(self, wanted=wanted)._chunk(samples))
+
+    def _chunk(self, samples: Samples) -> Chunk:
         wanted, content = self.wanted, content_column(samples.names, self.reading.text_field)
         names = self._columns(samples, content)
         if names == [wanted.text_field] and (texts := samples.texts(content)) is not None:
@@ -73,9 +76,7 @@ class Chunker:
             if len(ids) and 0 <= ids.min() <= ids.max() < wanted.vocabulary.size:  # else each record is judged
                 return self._documents(ids, columns, content, self.separators(wanted.vocabulary))
         rows = zip(*columns.values(), strict=True) if columns else [()] * samples.count
-        records = [fault_among(row) or self._record(names, row, samples) for row in rows]
-        sized = samples.texts(content) if wanted.sized_field and not tokenized.has_marks(names) else None
-        return Chunk(records, sizes=list(map(len, sized)) if sized else None)
+        return Chunk([fault_among(row) or self._record(names, row, samples) for row in rows])
 
     def _columns(self, samples: Samples, content: str) -> list[str]:
         """Choose the columns to decode, and refuse any that is needed and cannot be."""

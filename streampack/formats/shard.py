@@ -1,6 +1,7 @@
 """Read streampack's own shards. A unit is a block, which one ranged read fetches."""
 
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -48,18 +49,18 @@ class Shard(Format):
 
     def _read(self, unit: int, fetch: Callable[[], tuple[SeekTable, bytes]], wanted: Wanted) -> Iterator[Chunk]:
         table, frame = fetch()
-        block = Block(table.open_frame(unit, frame))
+        yield wanted.chunk(partial(self._chunk, Block(table.open_frame(unit, frame))))
+
+    def _chunk(self, block: Block, wanted: Wanted) -> Chunk:
         texts = block.texts()
         if wanted.text_field in ("text", self.text_field) and all(texts):
-            yield Chunk(texts, "texts")
-            return
+            return Chunk(texts, "texts")
         records: list[Record] = msgspec.json.decode(b"[%b]" % b",".join(block.fields()))
         for record, text in zip(records, texts, strict=True):
             if text:
                 record[self.text_field] = text.decode()
                 record.setdefault("text", record[self.text_field])
-        is_sized = wanted.sized_field in ("text", self.text_field) and all(texts)
-        yield Chunk(records, sizes=list(map(len, texts)) if is_sized else None)
+        return Chunk(records)
 
     def filled_nulls(self, record: Record) -> set[Any]:
         return guess_filled_nulls(record) if self.fills_nulls is None else super().filled_nulls(record)

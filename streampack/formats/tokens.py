@@ -1,6 +1,7 @@
 """Read files of token ids, end to end. A unit is a range, and has the documents that start in it."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -82,16 +83,19 @@ class TokenFile(FileFormat):
     def _read(self, fetch: Callable[[], _Documents], reader: Reader, wanted: Wanted) -> Iterator[Chunk]:
         ids, edges = fetch()
         assert wanted.vocabulary
-        spans = self._spans(ids, edges - edges[0], wanted.vocabulary)
+        spans = list(self._spans(ids, edges - edges[0], wanted.vocabulary))
         mask = self._layout(reader).mask
         has_loss = mask.has_loss(ids, int(edges[0]), reader) if mask else None
         if has_loss is not None and not has_loss.all():
             yield Chunk([{"input_ids": ids[start:stop], "loss_mask": has_loss[start:stop]} for start, stop in spans])
-        elif wanted.text_field == "text" or (wanted.fields == ("input_ids",) and not wanted.filtered):
-            view = ids.data  # which is sliced far sooner than an array
-            yield Chunk([view[start:stop] for start, stop in spans], "ids")
         else:
-            yield Chunk([{"input_ids": ids[start:stop]} for start, stop in spans])
+            yield wanted.chunk(partial(self._chunk, ids, spans))
+
+    def _chunk(self, ids: np.ndarray, spans: list[tuple[int, int]], wanted: Wanted) -> Chunk:
+        if wanted.text_field == "text" or (wanted.fields == ("input_ids",) and not wanted.filtered):
+            view = ids.data  # which is sliced far sooner than an array
+            return Chunk([view[start:stop] for start, stop in spans], "ids")
+        return Chunk([{"input_ids": ids[start:stop]} for start, stop in spans])
 
     def _spans(self, ids: np.ndarray, edges: np.ndarray, vocabulary: Vocabulary) -> Iterable[tuple[int, int]]:
         return pairwise(edges.tolist())

@@ -3,6 +3,7 @@
 import logging
 import shlex
 
+from streampack.corpus.filters import NO_FILTERS
 from streampack.lanes.lane import Lanes
 from streampack.lanes.sample import QUICK_BYTES, unsampled_size
 from streampack.schedule.stream import Stream
@@ -44,6 +45,7 @@ def _log_epochs(stream: Stream) -> None:
         if planned[source.name] > _FEW_EPOCHS * sizes[source.name].tokens
         or source.config.where
         or source.config.transform
+        or stream.timeline.filters(0, source.name) != NO_FILTERS
     ]
     with setup.reader() as reader:
         sizes.update(zip((one.name for one in doubtful), setup.sizes.of(doubtful, QUICK_BYTES, reader), strict=True))

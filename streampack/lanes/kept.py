@@ -17,7 +17,7 @@ from streampack.corpus.documents import RawChunk, nothing_kept
 from streampack.corpus.filters import Filters
 from streampack.corpus.where import Condition
 from streampack.errors import ConfigError, DataError
-from streampack.formats.base import CHUNK_BYTES
+from streampack.formats.base import CHUNK_BYTES, Chunk
 from streampack.lanes.glance import Glance
 from streampack.lanes.source import Source
 from streampack.storage import Reader
@@ -43,7 +43,7 @@ def check_kept(source: Source, filters: Filters, label: str, reader: Reader) -> 
             return ""
         counts.update(chunk.counts)
         sampled.add(raw.input)
-        for record in raw.chunk.parsed().items if fields.unseen else ():
+        for record in _records(raw.chunk) if fields.unseen else ():
             if isinstance(record, dict):
                 fields.note(record)
     is_whole = not glance.num_faults and next(chunks, None) is None
@@ -60,6 +60,10 @@ def check_kept(source: Source, filters: Filters, label: str, reader: Reader) -> 
     if is_whole:
         raise nothing_kept(counts, label)
     return f"{label} keeps none of {counts['records']:,} sampled records. If it keeps none at all, the run will stop."
+
+
+def _records(chunk: Chunk) -> list[object]:
+    return (chunk.in_full() if chunk.in_full else chunk).parsed().items
 
 
 def _widely(glance: Glance) -> Iterator[tuple[RawChunk, DocumentChunk]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from streampack.core import keyed
 from streampack.corpus import DocumentChunk
-from streampack.corpus.filters import NO_FILTERS, Filters
+from streampack.corpus.filters import Filters
 from streampack.errors import DataError, Missing
 from streampack.lanes.source import Source
 from streampack.packing.base import PackContext, TooLong
@@ -29,11 +29,11 @@ def unsampled_size(source: Source) -> Size:
     return Size(max(1, source.units.text_bytes / BYTES_PER_TOKEN), is_sampled=False)
 
 
-def size_of(source: Source, num_bytes: int, reader: Reader) -> Size:
+def size_of(source: Source, filters: Filters, num_bytes: int, reader: Reader) -> Size:
     """Estimate a source's size from a sample. A fault is left for the reading itself to report."""
     recipe = source.recipe
     try:
-        chunk, share = sample(source, keyed.key("size"), num_bytes, reader)
+        chunk, share = sample(source, keyed.key("size"), num_bytes, reader, filters)
         if not chunk.documents:
             return unsampled_size(source)
         tokens, _ = recipe.tokenize(chunk.documents, chunk.counts)
@@ -43,10 +43,8 @@ def size_of(source: Source, num_bytes: int, reader: Reader) -> Size:
     return Size(max(1, ticks / recipe.ticks_per_row * recipe.spec.seq_len / share), is_sampled=True)
 
 
-def sample(
-    source: Source, key: int, num_bytes: int, reader: Reader, filters: Filters = NO_FILTERS
-) -> tuple[DocumentChunk, float]:
-    """Give the documents of some random units, and the share of the source that they stand for."""
+def sample(source: Source, key: int, num_bytes: int, reader: Reader, filters: Filters) -> tuple[DocumentChunk, float]:
+    """Give the documents of some random units, and the share that they are of the files that are not excluded."""
     units = source.units
     most_unit_bytes = max(LEAST_UNIT_BYTES, num_bytes / min(_SAMPLED_UNITS, len(units)))
     chunks: list[DocumentChunk] = []
@@ -55,6 +53,8 @@ def sample(
     for position in range(len(units)):
         unit = keyed.permuted(key, len(units), position)
         input_, _ = units.find(unit)
+        if filters.excludes(input_.name):
+            continue
         reader.take_counts()
         unit_bytes = 0
         fraction = 1.0
@@ -69,14 +69,16 @@ def sample(
         total_bytes += unit_bytes
         if total_bytes >= num_bytes:
             break
-    return DocumentChunk.join(chunks), share
+    kept_bytes = sum(one.text_bytes for one in units.inputs if not filters.excludes(one.name))
+    kept_share = kept_bytes / sum(one.text_bytes for one in units.inputs) if kept_bytes else 1
+    return DocumentChunk.join(chunks), share / kept_share
 
 
 def _kept(source: Source, unit: int, filters: Filters, reader: Reader) -> Iterator[DocumentChunk]:
     """Give a unit's documents. A file that any phase excludes may be damaged or gone."""
     input_, documents = source.units.find(unit)[0], source.documents
     try:
-        for raw in () if filters.excludes(input_.name) else documents.chunks(unit, reader):
+        for raw in documents.chunks(unit, reader):
             yield documents.of_chunk(raw, reader, filters=filters)
     except DataError, Missing:
         if not input_.is_excluded:

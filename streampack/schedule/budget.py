@@ -1,5 +1,6 @@
 """Work out the weights that follow from the sources' sizes, and how often the run will go through each source."""
 
+from streampack.corpus.filters import NO_FILTERS, Filters
 from streampack.errors import ConfigError
 from streampack.lanes.sample import CAREFUL_BYTES, QUICK_BYTES, Size, size_of
 from streampack.lanes.source import Source
@@ -10,17 +11,22 @@ _SAMPLING_THREADS = 4
 
 
 class Sizes:
-    """This estimates the sources' sizes, and samples each only once, when it is first needed."""
+    """This estimates the sources' sizes, and samples each only once, when it is first needed.
 
-    def __init__(self) -> None:
-        self._found: dict[tuple[str, int], Size] = {}
+    `filters` are each source's at step 0. Later ones do not count, since a phase changes nothing before its step.
+    """
 
-    def of(self, sources: list[Source], num_bytes: int, reader: Reader) -> list[Size]:
+    def __init__(self, filters: dict[str, Filters]) -> None:
+        self._filters = filters
+        self._found: dict[tuple[str, int, bool], Size] = {}
+
+    def of(self, sources: list[Source], num_bytes: int, reader: Reader, *, filtered: bool = True) -> list[Size]:
         def one(source: Source) -> Size:
-            key = source.name, num_bytes
+            filters = self._filters[source.name] if filtered else NO_FILTERS
+            key = source.name, num_bytes, filters == NO_FILTERS
             if key not in self._found:
                 with reader.sibling() as own:  # a sample counts its reader's bytes
-                    self._found[key] = size_of(source, num_bytes, own)
+                    self._found[key] = size_of(source, filters, num_bytes, own)
             return self._found[key]
 
         return reader.map(one, sources, _SAMPLING_THREADS)
@@ -34,7 +40,7 @@ def first_weights(
     counted = [source for source in sources if source.config.epochs]
     others = [source for source in sources if not source.config.epochs]
     if temperature:
-        found = sizes.of(others, QUICK_BYTES, reader)
+        found = sizes.of(others, QUICK_BYTES, reader, filtered=False)  # on which saved states' mixes depend
         in_use = [size.tokens for source, size in zip(others, found, strict=True) if source.config.weight]
         largest = max(in_use, default=1)
         for source, size in zip(others, found, strict=True):

@@ -1,7 +1,7 @@
 """Check the sources and the files that phases name.
 
-A phase that has begun may name a source that has since left the mix, or that source's files. Only a state can tell
-such a name from a mistake, so it is refused when an iteration starts. All others are refused at construction.
+A phase that has begun may name a source that has since left the mix. Only a state can tell such a name from a
+mistake, so it is refused when an iteration starts. All others are refused at construction.
 """
 
 import json
@@ -21,8 +21,8 @@ def check_names(phases: list[tuple[int, Phase]], sources: list[Source], is_mix: 
         files[source.name] = patterns.files(one.name for one in source.units.inputs)
     doubts = []
     for start, phase in phases:
-        faults = _unknown_sources(phase, list(files), is_mix) + _unknown_files(start, phase, files, is_mix)
-        doubts += [(start, fault) for fault in faults]
+        doubts += [(start, fault) for fault in _unknown_sources(phase, list(files), is_mix)]
+        _check_files(start, phase, files, is_mix)
     return doubts
 
 
@@ -42,20 +42,19 @@ def _unknown_sources(phase: Phase, names: list[str], is_mix: bool) -> list[str]:
     return faults
 
 
-def _unknown_files(start: int, phase: Phase, files: dict[str, dict[str, set[str]]], is_mix: bool) -> list[str]:
-    faults = []
+def _check_files(start: int, phase: Phase, files: dict[str, dict[str, set[str]]], is_mix: bool) -> None:
     by_source = isinstance(phase.exclude, dict)
     for scope in [[name] for name in files] if by_source else [list(files)]:
         for pattern in phase.excluded(scope[0]):
             excludes = f"the phase at step {start:,} excludes {pattern!r}"
             owners = [name for name in scope if pattern in files[name]]
             if not owners:
-                faults.append(f"{excludes}, which matches no file" + (f" of source {scope[0]!r}" if by_source else ""))
-                if by_source or not is_mix:
-                    raise ConfigError(faults[-1])
-            elif any(files[name][pattern] != files[owners[0]][pattern] for name in owners):
+                fault = f"{excludes}, which matches no file" + (f" of source {scope[0]!r}" if by_source else "")
+                if is_mix and not by_source:
+                    fault += ". If its source has left the mix, make `exclude` a mapping that names that source."
+                raise ConfigError(fault)
+            if any(files[name][pattern] != files[owners[0]][pattern] for name in owners):
                 raise ConfigError(
                     f"{excludes}, which matches different files in the sources {owners}. Name the sources that "
                     f"you mean, as in {json.dumps({'exclude': {name: [pattern] for name in owners}})}."
                 )
-    return faults

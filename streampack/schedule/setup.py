@@ -57,7 +57,7 @@ class Setup:
                 self.stages(source, first)(start)
         self._doubts = check_names(first.phases, self.sources, isinstance(config.source, Mapping))
         self._check_sources(first)
-        self.sizes = budget.Sizes()
+        self.sizes = budget.Sizes({name: first.filters(0, name) for name in sources})
         self._num_tokens = config.num_tokens
         self.planned_tokens: dict[str, float] = {}  # that an endless stream will take of each source
         if not config.epochs:
@@ -179,7 +179,7 @@ class Setup:
         return found
 
     def check_phases(self, state: State) -> None:
-        """Raise ConfigError if a phase that has not begun in this state names an unknown source or file."""
+        """Raise ConfigError if a phase that has not begun in this state names an unknown source."""
         for start, fault in self._doubts:
             if start >= state.steps_begun:
                 raise ConfigError(fault)

@@ -92,4 +92,4 @@ def as_first_read(source: Source, grid: Grid) -> Source:
     """Have a source cut chunks and stripes as the release did that chose its grid, since its cursors count them."""
     if grid.order > 3:
         return source
-    return replace(source, documents=replace(source.documents, bounds_chunks=grid.order > 1, sizes_records=False))
+    return replace(source, documents=replace(source.documents, bounds_chunks=grid.order > 1, reads_unphased=False))
