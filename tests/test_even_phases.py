@@ -5,16 +5,18 @@ import json
 import logging
 import random
 import re
+from collections import Counter
 from itertools import chain, islice
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import EOS, dataset, global_rows, make_shards, through_json
+from helpers import EOS, dataset, global_rows, make_shards, through_json, write_jsonl
 from other_writers import write_mds
 
 from streampack import ConfigError, StateError
+from streampack.lanes.worth import STUDY
 
 SEQ_LEN = 512
 KINDS = ["jsonl.gz", "jsonl", "parquet"]
@@ -241,3 +243,55 @@ def test_a_pass_takes_a_filter_part_way_by_the_remedy_that_it_prints(corpus):
     resumed.load_state_dict(first.state_dict())
     after = list(chain(*names([resumed])))
     assert len({*chain(*before), *after}) == 240 and not any(name.startswith("01") for name in after)
+
+
+def early_repeats(found, kept, times):
+    """The share of what is kept that comes once more, before nine tenths of it has come this many times."""
+    counts, num_seen, num_early = Counter(), 0, 0
+    for name in filter(kept.__contains__, found):
+        counts[name] += 1
+        num_seen += counts[name] == times
+        num_early += counts[name] > times
+        if num_seen >= 0.9 * len(kept):
+            return num_early / len(kept)
+    return 1
+
+
+def write_numbered(folder, num_files, each, is_good):
+    for file in range(num_files):
+        records = [{"text": f"{file:03}{n:04} {'.' * 200}", "good": is_good(file)} for n in range(each)]
+        write_jsonl(folder / f"{file:03}.jsonl", records)
+    return {f"{file:03}{n:04}" for file in filter(is_good, range(num_files)) for n in range(each)}
+
+
+ONE_A_ROW = {"packing": {"kind": "none", "overflow": "truncate"}, "seq_len": 8, "bos": False, "global_batch_size": 16}
+GOOD = [["good", "==", True]]
+
+
+@pytest.mark.parametrize(("step", "row_order"), [(0, "stream"), (128, "stream"), (64, "shuffled")])
+def test_later_epochs_stay_even_too_and_through_a_resume_that_lengthens_the_run(tmp_path, step, row_order):
+    kept = write_numbered(tmp_path, 8, 200, lambda file: file not in (2, 3))
+    given = {**ONE_A_ROW, "lanes": (4, 1), "row_order": row_order, "phases": [{"step": step, "where": GOOD}]}
+    expected = list(names(ranks(tmp_path, 1, steps=270, **given)))
+    if row_order == "stream":  # whose windows are as long as this corpus's epochs
+        assert max(early_repeats(chain(*expected), kept, times) for times in (1, 2, 3)) < 0.01
+    first, second, third = (ranks(tmp_path, 4, steps=steps, **given) for steps in (70, 270, 270))
+    found = list(names(first))
+    for rank in second:
+        rank.load_state_dict([one.state_dict() for one in first])
+    found += islice(names(second), 95)
+    for old, new in zip(second, third, strict=True):
+        new.load_state_dict(through_json(old.state_dict()))
+    assert found + list(names(third)) == expected
+
+
+@pytest.mark.parametrize("has_small_files", [True, False])
+def test_a_where_that_keeps_few_of_many_files_starts_no_repeats(tmp_path, monkeypatch, has_small_files):
+    """Small files are all probed. Of large ones only some are, and the others are like their neighbours."""
+    monkeypatch.setattr("streampack.schedule.widths._MANY_UNITS", 10)
+    monkeypatch.setattr("streampack.schedule.widths.STUDY", STUDY._replace(num_units=50))
+    if not has_small_files:
+        monkeypatch.setattr("streampack.lanes.worth.LEAST_UNIT_BYTES", 1)
+    kept = write_numbered(tmp_path, 200, 30, lambda file: file % 15 == 4 if has_small_files else 22 < file < 59)
+    data = ranks(tmp_path, 1, lanes=(8, 1), steps=80, phases=[{"step": 1, "where": GOOD}], **ONE_A_ROW)
+    assert early_repeats(chain(*names(data)), kept, 1) < 0.01

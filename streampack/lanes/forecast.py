@@ -1,4 +1,4 @@
-"""Forecast how much of its first epoch each hand has left, without looking at any lane's cursor."""
+"""Forecast how much of an epoch each hand has left, without looking at any lane's cursor."""
 
 import numpy as np
 
@@ -12,12 +12,12 @@ _MOST_ROUNDS = 32  # of chunks, in which a group is followed
 class Forecast:
     """A hand is a series of *parts*, each like a buffer: it has a share of some units, and drains them alike."""
 
-    def __init__(self, deal: Deal, grid: Grid, sizes: np.ndarray, is_even: bool) -> None:
+    def __init__(self, deal: Deal, grid: Grid, epoch: int, sizes: np.ndarray, is_even: bool) -> None:
         part_bytes = np.inf if is_even else grid.buffer_bytes * grid.stripes  # a group of even units is one buffer
         hands: list[int] = []
         parts, units, shares = [], [], []
         for hand in range(grid.num_hands):
-            for group in deal.groups(hand * grid.stripes, 0):
+            for group in deal.groups(hand * grid.stripes, epoch):
                 for own in _shares_of_parts(sizes[group], part_bytes):
                     parts += [len(hands)] * len(group)
                     hands.append(hand)

@@ -17,21 +17,23 @@ from streampack.lanes.sample import LEAST_UNIT_BYTES
 from streampack.lanes.source import Source
 from streampack.lanes.stages import Stage
 from streampack.packing.base import PackContext, TooLong
+from streampack.packing.whole import PaddedRows
 from streampack.storage import Reader
 
 _PROBING_THREADS = 8
 
 
 class Effort(NamedTuple):
-    """An estimate probes at most this many units, and reads and tokenizes about this much of them in all."""
+    """An estimate probes this many units, or more if they are small. It reads and tokenizes about this much in all."""
 
     num_units: int
+    most_units: int
     read_bytes: int
     tokenized_bytes: int
 
 
-GLANCE = Effort(32, 8 << 20, 1 << 20)
-STUDY = Effort(256, 64 << 20, 16 << 20)
+GLANCE = Effort(32, 32, 8 << 20, 1 << 20)
+STUDY = Effort(256, 4096, 64 << 20, 16 << 20)
 
 
 class Worth:
@@ -51,7 +53,9 @@ class Worth:
 
     def densities(self, stage: Stage, is_readable: np.ndarray, effort: Effort) -> np.ndarray:
         """Give each unit's worth for a byte, or NaN where it was not probed."""
-        places = np.linspace(0, len(self.sizes) - 1, effort.num_units).round().astype(int)
+        affordable = effort.num_units * LEAST_UNIT_BYTES / max(1, self.sizes.mean())
+        num_probes = int(np.clip(affordable, effort.num_units, effort.most_units))
+        places = np.linspace(0, len(self.sizes) - 1, num_probes).round().astype(int)
         chosen = np.unique(places)
         rules = repr((stage.recipe.fingerprint, stage.filters.where))
 
@@ -66,13 +70,13 @@ class Worth:
         return found / self.sizes
 
     def of_units(self, densities: np.ndarray) -> np.ndarray:
-        """Give each unit's worth. One that was not probed is taken to be like its file, or else like the rest."""
+        """Give each unit's worth. One that was not probed is taken to be like its file, or its neighbours."""
         is_probed = ~np.isnan(densities)
         if not is_probed.any():
             return np.zeros(len(densities))
         probes = np.bincount(self._inputs, is_probed)[self._inputs]
         sums = np.bincount(self._inputs, np.nan_to_num(densities))[self._inputs]
-        guesses = np.where(probes, sums / np.maximum(1, probes), densities[is_probed].mean())
+        guesses = np.where(probes, sums / np.maximum(1, probes), _like_neighbours(densities, is_probed))
         return np.asarray(np.where(is_probed, densities, guesses) * self.sizes)
 
     def _probe(self, unit: int, stage: Stage, effort: Effort, num_probes: int) -> float:
@@ -99,6 +103,14 @@ class Worth:
         return DocumentChunk.join(chunks), 1
 
 
+def _like_neighbours(densities: np.ndarray, is_probed: np.ndarray) -> np.ndarray:
+    """Guess each density from the probes beside it, as far as neighbouring probes are alike, and else as the mean."""
+    mean = densities[is_probed].mean()
+    deviations = densities[is_probed] - mean
+    likeness = max(0, deviations[1:] @ deviations[:-1]) / (deviations @ deviations or 1)
+    return np.asarray(mean + likeness * np.interp(np.arange(len(densities)), np.flatnonzero(is_probed), deviations))
+
+
 def _room_for(chunk: DocumentChunk, recipe: Recipe, num_bytes: int) -> float:
     """Estimate the tokens of the rows that some documents fill, from about `num_bytes` of them, of every size."""
     stride = int(np.clip(divide_up(int(chunk.sizes.sum()), num_bytes), 1, max(1, len(chunk.sizes))))
@@ -110,9 +122,10 @@ def _room_for(chunk: DocumentChunk, recipe: Recipe, num_bytes: int) -> float:
         return 0
     packing, spec = recipe.packing, recipe.spec
     counts = Counter[str]()
-    rows = len(packing.pack(tokens, spec, PackContext(counts))) / recipe.ticks_per_row
-    if rows and packing.keeps_documents_whole and not packing.has_one_document_a_row:
-        rows -= 0.5  # the last is partly empty
+    packed = packing.pack(tokens, spec, PackContext(counts))
+    rows = len(packed) / recipe.ticks_per_row
+    if rows and isinstance(packed, PaddedRows) and not packing.has_one_document_a_row:
+        rows -= 1 - np.diff(packed.offsets).min() / spec.seq_len  # other units' documents would fill the emptiest
     # A document that may be cut short counts as one, and any other by its size.
     are_cut = counts["truncated_documents"] or counts["dropped_documents"] or packing.has_one_document_a_row
     scale = len(chunk.sizes) / len(chosen) if are_cut else chunk.sizes.sum() / chunk.sizes[chosen].sum()

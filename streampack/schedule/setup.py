@@ -206,10 +206,11 @@ class Setup:
         with self.reader() as reader:
             for lanes in self.lanes(state):
                 name = lanes.source.name
-                steps_begun = 0 if state.sources[name].cursors is None else state.steps_begun  # it may join at resume
-                widths[name] = [one for one in widths.get(name, []) if one.step < steps_begun]
+                settled = 0 if state.sources[name].cursors is None else state.steps_settled  # it may join at resume
+                widths[name] = [one for one in widths.get(name, []) if one.step < settled]
                 if not self.config.epochs:
-                    widths[name] = planned_widths(lanes, timeline, widths[name], steps_begun, reader)
+                    unsettled = range(settled, self.end_step(timeline))
+                    widths[name] = planned_widths(lanes, timeline, widths[name], unsettled, reader)
         return replace(state, widths={name: own for name, own in widths.items() if own})
 
     def unstarted(self, source: Source, timeline: Timeline) -> SourceState:

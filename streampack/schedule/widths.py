@@ -2,10 +2,11 @@
 
 Units are dealt by their bytes, but lanes drain in rows, and a filter or a truncation changes the rows that a byte
 gives. Widths follow from the settings and the corpus alone, so all ranks find the same ones without talking, whether
-a phase was planned or added at resume. They last until the source's first epoch ends.
+a phase was planned or added at resume. They last until an epoch ends, when the lanes trade hands and get others.
 """
 
 from bisect import bisect_left
+from functools import cached_property, partial
 from itertools import pairwise
 from math import sqrt
 
@@ -19,6 +20,7 @@ from streampack.lanes.worth import GLANCE, STUDY, Worth
 from streampack.schedule.cells import Widening
 from streampack.schedule.state import State, Widths
 from streampack.schedule.timeline import Timeline
+from streampack.schedule.windows import WINDOW_STEPS
 from streampack.storage import Reader
 
 _SEEN = 0.9  # of an epoch, before which text should not repeat
@@ -26,26 +28,31 @@ _MOST_REPEATS = 0.002  # of an epoch, by then
 _SAFE_SHARE = 0.93  # of the mean hand, that the lightest may hold
 _SAFE_DEVIATION = 0.03  # of a hand from the mean
 _MANY_UNITS = 400  # in a hand, which chance evens out
+_MOST_UNITS = 1 << 15  # that are worth following one by one
+_MOST_EPOCHS = 4  # after which a lane has had so many hands that they even out
 _TINY_BYTES = 64 << 10  # of a corpus whose epoch is over in a few steps
 _MEAN_WIDTH = 1000
 _NEVER = 1 << 38  # a step
 
 
 def planned_widths(
-    lanes: Lanes, timeline: Timeline, begun: list[Widths], steps_begun: int, reader: Reader
+    lanes: Lanes, timeline: Timeline, begun: list[Widths], unsettled: range, reader: Reader
 ) -> list[Widths]:
-    """Keep the widths of the stages that have begun, and choose those of the others."""
+    """Keep the widths that have begun. Choose others where a stage starts in these steps, or where some widths end."""
     widths = list(begun)
-    units, num_hands = lanes.source.units, lanes.grid.num_hands
-    is_even_anyway = num_hands == 1 or len(units) > _MANY_UNITS * num_hands
-    if is_even_anyway or units.text_bytes < _TINY_BYTES or lanes.recipe.packing.is_contiguous:
+    if lanes.grid.num_hands == 1 or lanes.source.units.text_bytes < _TINY_BYTES or lanes.recipe.packing.is_contiguous:
         return widths
-    steps = _own_stages(lanes, timeline)
-    unsettled = [step for step in steps if step >= steps_begun and (step or _may_skew(lanes.stage_at(0)))]
-    if unsettled:
-        planner = _Planner(lanes, timeline, reader)
-        for step in unsettled:
-            widths += planner.widths_at([one for one in steps if one <= step], widths)
+    planner = _Planner(lanes, timeline, reader)
+    stages = _own_stages(lanes, timeline)
+    for start, stop in pairwise([*stages, _NEVER]):
+        earlier_stages = [one for one in stages if one <= start]
+        if start >= unsettled.start and (start or _may_skew(lanes.stage_at(0))):
+            widths += planner.widths_at(start, earlier_stages, widths)
+        step = start
+        while widths and widths[-1].step >= step:
+            step = max(widths[-1].step + 1, _end_of(widths[-1], lanes.source.name, timeline))
+            if unsettled.start <= step < min(stop, unsettled.stop + WINDOW_STEPS):  # a window may reach past the end
+                widths += planner.widths_at(step, earlier_stages, widths)
     return widths
 
 
@@ -56,12 +63,17 @@ def widenings(state: State, timeline: Timeline) -> list[Widening]:
         stripes = state.sources[name].grid.stripes
         for widths, following in pairwise([*state.widths.get(name, []), None]):
             assert widths is not None
-            limit = following.step if following else _NEVER
-            stop = bisect_left(
-                range(limit), widths.until_tokens, widths.step, key=lambda step: timeline.planned_tokens(step)[number]
-            )
+            stop = min(_end_of(widths, name, timeline), following.step if following else _NEVER)
             found.append(Widening(number, widths.step, stop, np.repeat(widths.hands, stripes)))
     return found
+
+
+def _end_of(widths: Widths, source: str, timeline: Timeline) -> int:
+    return bisect_left(range(_NEVER), widths.until_tokens, widths.step, key=partial(_given, timeline, source))
+
+
+def _given(timeline: Timeline, source: str, step: int) -> float:
+    return float(timeline.planned_tokens(step)[timeline.source_names.index(source)])
 
 
 def _own_stages(lanes: Lanes, timeline: Timeline) -> list[int]:
@@ -85,33 +97,58 @@ def _changes_density(stage: Stage) -> bool:
 
 class _Planner:
     def __init__(self, lanes: Lanes, timeline: Timeline, reader: Reader) -> None:
-        units = lanes.source.units
         self._lanes = lanes
-        self._timeline = timeline
-        self._worth = Worth(lanes.source, reader)
-        deal = Deal(units, lanes.grid, lanes.key if lanes.shuffle else None)
-        self._forecast = Forecast(deal, lanes.grid, self._worth.sizes, units.is_even)
+        self._reader = reader
+        self._given = partial(_given, timeline, lanes.source.name)
+        self._forecasts: dict[int, Forecast] = {}  # by epoch
 
-    def widths_at(self, steps: list[int], earlier: list[Widths]) -> list[Widths]:
-        """Choose the widths for the last of these stages, or none if equal ones will do."""
-        step, forecast = steps[-1], self._forecast
+    @cached_property
+    def _worth(self) -> Worth:
+        return Worth(self._lanes.source, self._reader)
+
+    def _forecast(self, epoch: int) -> Forecast:
+        if epoch not in self._forecasts:
+            lanes, units = self._lanes, self._lanes.source.units
+            deal = Deal(units, lanes.grid, lanes.key if lanes.shuffle else None)
+            self._forecasts[epoch] = Forecast(deal, lanes.grid, epoch, self._worth.sizes, units.is_even)
+        return self._forecasts[epoch]
+
+    def widths_at(self, step: int, stages: list[int], earlier: list[Widths]) -> list[Widths]:
+        """Choose the widths from a step in the last of these stages, or none if equal ones will do."""
         given = self._given(step)
-        is_widened = bool(earlier) and earlier[-1].until_tokens > given
-        if not is_widened and self._looks_even(steps):
+        is_widened = bool(earlier) and (earlier[-1].until_tokens > given or step > stages[-1])
+        if not is_widened and (self._is_left_to_chance(stages[-1]) or self._looks_even(stages)):
             return []
-        worths = self._worths(steps)
-        unread = forecast.untouched
-        for (start, stop), worth in zip(pairwise(steps), worths, strict=False):
-            unread = forecast.after(unread, worth, self._taken(start, stop, earlier))
-        left = forecast.left(unread, worths[-1])
-        if left.sum() < 1 or not (is_widened or _repeats(left, worths[-1].sum()) > _MOST_REPEATS):
-            return []
-        hands = np.rint(left / left.mean() * _MEAN_WIDTH).astype(int).tolist()
-        return [Widths(step, int(given + left.sum()), hands)]
+        worths = self._worths(stages)
+        taken = [self._taken(start, stop, earlier) for start, stop in pairwise([*stages, step])]
+        total = worths[-1].sum()
+        left = np.zeros(self._lanes.grid.num_hands)
+        for forecast in map(self._forecast, range(_MOST_EPOCHS)):
+            unread = forecast.untouched
+            for worth, wanted in zip(worths, taken, strict=True):
+                held = forecast.left(unread, worth)
+                unread = forecast.after(unread, worth, wanted)
+                wanted -= np.minimum(held, wanted)  # the rest comes out of the next epoch
+            left += forecast.left(unread, worths[-1])
+            if left.sum() > (1 - _SEEN) * total:
+                whole = forecast.left(forecast.untouched, worths[-1])
+                if is_widened or max(_repeats(left, total), _repeats(whole, total)) > _MOST_REPEATS:
+                    hands = np.rint(left / left.mean() * _MEAN_WIDTH).astype(int).tolist()
+                    return [Widths(step, int(given + left.sum()), hands)]
+                break
+        return []
+
+    def _is_left_to_chance(self, step: int) -> bool:
+        """Tell whether each hand keeps so many units that chance evens them out. A `where` may keep very few."""
+        units, filters = self._lanes.source.units, self._lanes.stage_at(step).filters
+        many = _MANY_UNITS * self._lanes.grid.num_hands
+        if len(units) > max(many, _MOST_UNITS):
+            return True
+        return not filters.where and sum(one.num_units for one in units.inputs if not filters.excludes(one.name)) > many
 
     def _looks_even(self, steps: list[int]) -> bool:
         """Tell at little cost whether the hands are even under each of these stages."""
-        worth, forecast = self._worth, self._forecast
+        worth, forecast = self._worth, self._forecast(0)
         for step in steps:
             stage = self._lanes.stage_at(step)
             is_kept = worth.is_kept(stage.filters)
@@ -122,7 +159,7 @@ class _Planner:
                 densities = worth.densities(stage, self._is_readable(steps), GLANCE)
                 densities = densities[~np.isnan(densities)]
                 each = len(worth.sizes) / len(held)
-                if len(densities) and densities.std() / sqrt(each) > _SAFE_DEVIATION * densities.mean():
+                if len(densities) and densities.std() / sqrt(each) >= _SAFE_DEVIATION * densities.mean():
                     return False
         return True
 
@@ -137,20 +174,16 @@ class _Planner:
             for stage in map(self._lanes.stage_at, steps)
         ]
 
-    def _given(self, step: int) -> float:
-        timeline = self._timeline
-        return float(timeline.planned_tokens(step)[timeline.source_names.index(self._lanes.source.name)])
-
     def _taken(self, start: int, stop: int, earlier: list[Widths]) -> np.ndarray:
-        """Work out the tokens that each hand gives in one stage."""
+        """Work out the tokens that each hand gives in these steps."""
         first, last = self._given(start), self._given(stop)
-        num_hands = self._lanes.grid.num_hands
-        begun = [one for one in earlier if one.step <= start]
-        if not begun:
-            return np.full(num_hands, (last - first) / num_hands)
-        middle = np.clip(begun[-1].until_tokens, first, last)
-        hands = np.array(begun[-1].hands)
-        return np.asarray((middle - first) * hands / hands.sum() + (last - middle) / num_hands)
+        taken = np.zeros(self._lanes.grid.num_hands)
+        for widths, following in pairwise([*earlier, None]):
+            assert widths is not None
+            until = min(widths.until_tokens, self._given(following.step) if following else last, last)
+            hands = np.array(widths.hands)
+            taken += max(0, until - max(first, self._given(widths.step))) * hands / hands.sum()
+        return np.asarray(taken + (last - first - taken.sum()) / len(taken))
 
 
 def _repeats(left: np.ndarray, total: float) -> float:
