@@ -5,17 +5,22 @@ import json
 import logging
 import random
 import re
+from collections import Counter
 from itertools import chain, islice
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import dataset, global_rows, make_shards, through_json
+from helpers import EOS, dataset, global_rows, make_shards, through_json, write_jsonl
+from other_writers import write_mds
 
 from streampack import ConfigError, StateError
+from streampack.lanes.worth import STUDY
 
 SEQ_LEN = 512
 KINDS = ["jsonl.gz", "jsonl", "parquet"]
+MDS_COLUMNS = {"good": "int", "tokens": "bytes"}
 
 
 @pytest.fixture(autouse=True)
@@ -187,3 +192,106 @@ def test_a_ramp_has_the_lanes_of_its_largest_batch_and_limits_the_ranks_only_whi
     for rank in many:
         rank.load_state_dict(first.state_dict(batches[3]))
     assert global_rows(many) == global_rows([batches[4:]])
+
+
+def write_ids(folder, kind):
+    """Documents of many lengths, with a field that a `where` can look at."""
+    dice = random.Random(0)
+    rows = [(np.array([*dice.randbytes(dice.randint(5, 900)), EOS], np.uint16), n % 2) for n in range(900)]
+    if kind == "mds":
+        write_mds(folder, [{"good": good, "tokens": ids.tobytes()} for ids, good in rows], MDS_COLUMNS)
+    for good in (0, 1) if kind == "npy" else ():
+        (folder / f"good={good}").mkdir(parents=True)
+        np.save(folder / f"good={good}/ids.npy", np.concatenate([ids for ids, own in rows if own == good]))
+    if kind == "parquet":  # whose text is no plain column of strings
+        folder.mkdir()
+        texts = pa.array([ids.tobytes().hex()[:300] for ids, _ in rows]).dictionary_encode()
+        pq.write_table(pa.table({"text": texts, "good": [good for _, good in rows]}), folder / "0.parquet")
+    return {"dtype": "uint16"} if kind == "mds" else {}
+
+
+@pytest.mark.parametrize("kind", ["npy", "mds", "parquet"])
+def test_a_where_that_is_added_at_resume_moves_no_document_to_another_slice_or_stripe(kind, tmp_path):
+    given = {"packing": "greedy", "seq_len": 1024, "batch_size": 4, "lanes": (4, 1), "steps": 12}
+    given |= write_ids(tmp_path / kind, kind)
+    phases = [{"step": 6, "where": [["good", "==", 1]]}]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("streampack.lanes.choice.SMALL_BYTES", 0)
+        first, resumed, anew = (dataset(tmp_path / kind, phases=own, **given) for own in ([], phases, phases))
+        batches = list(first)
+    resumed.load_state_dict(first.state_dict(batches[5]))
+    assert global_rows([batches[:6] + list(resumed)]) == global_rows([anew]) != global_rows([batches])
+
+
+@pytest.mark.parametrize("change", [{"exclude": ["[0-5].jsonl.gz"]}, {"where": [["good", "==", True]]}])
+def test_a_sources_epochs_are_of_what_step_0_keeps(corpus, change):
+    given = {"seq_len": 4096, "phases": [{"step": 0, **change}]}
+    one_pass = len(dataset(corpus, **given))
+    assert len(dataset({"web": {"path": corpus, "epochs": 2}}, **given)) == pytest.approx(2 * one_pass, rel=0.1)
+    with pytest.raises(ConfigError, match="max_epochs"):
+        dataset({"web": {"path": corpus, "max_epochs": 1}}, steps=int(1.4 * one_pass), **given)
+
+
+def test_a_pass_takes_a_filter_part_way_by_the_remedy_that_it_prints(corpus):
+    given = {"packing": "greedy", "seq_len": 2048, "batch_size": 8, "bos": False}
+    phases = [{"step": 5, "exclude": ["1.jsonl.gz"]}]
+    first = dataset(corpus, **given)
+    before = list(islice(names([first]), 5))
+    with pytest.raises(ConfigError, match="a state of the pass goes on"):
+        dataset(corpus, phases=phases, **given)
+    resumed = dataset(corpus, phases=phases, steps=30, **given)
+    resumed.load_state_dict(first.state_dict())
+    after = list(chain(*names([resumed])))
+    assert len({*chain(*before), *after}) == 240 and not any(name.startswith("01") for name in after)
+
+
+def early_repeats(found, kept, times):
+    """The share of what is kept that comes once more, before nine tenths of it has come this many times."""
+    counts, num_seen, num_early = Counter(), 0, 0
+    for name in filter(kept.__contains__, found):
+        counts[name] += 1
+        num_seen += counts[name] == times
+        num_early += counts[name] > times
+        if num_seen >= 0.9 * len(kept):
+            return num_early / len(kept)
+    return 1
+
+
+def write_numbered(folder, num_files, each, is_good):
+    for file in range(num_files):
+        records = [{"text": f"{file:03}{n:04} {'.' * 200}", "good": is_good(file)} for n in range(each)]
+        write_jsonl(folder / f"{file:03}.jsonl", records)
+    return {f"{file:03}{n:04}" for file in filter(is_good, range(num_files)) for n in range(each)}
+
+
+ONE_A_ROW = {"packing": {"kind": "none", "overflow": "truncate"}, "seq_len": 8, "bos": False, "global_batch_size": 16}
+GOOD = [["good", "==", True]]
+
+
+@pytest.mark.parametrize(("step", "row_order"), [(0, "stream"), (128, "stream"), (64, "shuffled")])
+def test_later_epochs_stay_even_too_and_through_a_resume_that_lengthens_the_run(tmp_path, step, row_order):
+    kept = write_numbered(tmp_path, 8, 200, lambda file: file not in (2, 3))
+    given = {**ONE_A_ROW, "lanes": (4, 1), "row_order": row_order, "phases": [{"step": step, "where": GOOD}]}
+    expected = list(names(ranks(tmp_path, 1, steps=270, **given)))
+    if row_order == "stream":  # whose windows are as long as this corpus's epochs
+        assert max(early_repeats(chain(*expected), kept, times) for times in (1, 2, 3)) < 0.01
+    first, second, third = (ranks(tmp_path, 4, steps=steps, **given) for steps in (70, 270, 270))
+    found = list(names(first))
+    for rank in second:
+        rank.load_state_dict([one.state_dict() for one in first])
+    found += islice(names(second), 95)
+    for old, new in zip(second, third, strict=True):
+        new.load_state_dict(through_json(old.state_dict()))
+    assert found + list(names(third)) == expected
+
+
+@pytest.mark.parametrize("has_small_files", [True, False])
+def test_a_where_that_keeps_few_of_many_files_starts_no_repeats(tmp_path, monkeypatch, has_small_files):
+    """Small files are all probed. Of large ones only some are, and the others are like their neighbours."""
+    monkeypatch.setattr("streampack.schedule.widths._MANY_UNITS", 10)
+    monkeypatch.setattr("streampack.schedule.widths.STUDY", STUDY._replace(num_units=50))
+    if not has_small_files:
+        monkeypatch.setattr("streampack.lanes.worth.LEAST_UNIT_BYTES", 1)
+    kept = write_numbered(tmp_path, 200, 30, lambda file: file % 15 == 4 if has_small_files else 22 < file < 59)
+    data = ranks(tmp_path, 1, lanes=(8, 1), steps=80, phases=[{"step": 1, "where": GOOD}], **ONE_A_ROW)
+    assert early_repeats(chain(*names(data)), kept, 1) < 0.01
