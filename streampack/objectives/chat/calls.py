@@ -52,6 +52,8 @@ def to_tool(tool: Any, is_bare: bool) -> dict[str, Any]:
     function = tool.get("function", tool) if isinstance(tool, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadRecord(f"a tool needs a `name`: {tool!r:.100}")
+    if "input_schema" in function and "parameters" not in function:  # Anthropic's
+        function["parameters"], is_bare = function.pop("input_schema"), True
     if isinstance(function.get("parameters"), str):
         function["parameters"] = parsed(function["parameters"], "a tool's `parameters`")
     return {"type": "function", "function": tool} if is_bare and function is tool else dict(tool)

@@ -20,7 +20,8 @@ def preferred(messages: list[Message], habits: Habits) -> list[Message]:
 def to_try(messages: list[Message]) -> Iterator[list[Message]]:
     """Yield the messages as they are, then with absent contents made empty, then both again with arguments as text.
 
-    Last of all, a tool's result that holds no text, such as an empty list, is given as JSON text.
+    Last of all, a tool's result that holds no text, such as an empty list, is given as JSON text, and a developer's
+    message as the system's.
     """
     has_calls = any("tool_calls" in message for message in messages)
     for as_text in (False, True) if has_calls else (False,):
@@ -30,6 +31,8 @@ def to_try(messages: list[Message]) -> Iterator[list[Message]]:
             yield [{**message, "content": message.get("content", "")} for message in form]
     if any(map(is_bare_json, messages)):
         yield from to_try(list(map(_with_result_as_text, messages)))
+    elif any(message["role"] == "developer" for message in messages):
+        yield from to_try([{**one, "role": "system"} if one["role"] == "developer" else one for one in messages])
 
 
 def _with_its_content(message: Message, habits: Habits) -> Message:

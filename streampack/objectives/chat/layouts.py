@@ -5,22 +5,23 @@ from typing import Any, NamedTuple
 
 from streampack.core import records
 from streampack.core.records import BadRecord, Record
+from streampack.objectives.chat import unread
 from streampack.objectives.chat.calls import to_tool
-from streampack.objectives.chat.messages import to_message, usual_message
+from streampack.objectives.chat.messages import decoded, own_keys, to_message, usual_message
+from streampack.objectives.chat.regrouping import regrouped
 from streampack.objectives.chat.values import MEDIA_FIELDS, Message, parsed, plain, refuse_media, strings_in
 
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _PREFERENCE_FIELDS = ("chosen", "rejected")
-_VERDICT_FIELDS = ("label", "kto_tag")
-_VERDICTS = ("true", "false", "1", "0", "-1", "1.0", "0.0", "-1.0")
 # All that may add to a conversation, or tell that a record is none.
 OTHER_FIELDS = (
     *("instruction", "input", "output", "history", "tools", "functions", "documents", "chat_template_kwargs"),
     *MEDIA_FIELDS,
     *_SYSTEM_FIELDS,
     *_PREFERENCE_FIELDS,
-    *_VERDICT_FIELDS,
+    *unread.CHECKED_FIELDS,
 )
+_LAYOUT_FIELDS = frozenset(("instruction", "input", "output", *_PREFERENCE_FIELDS))
 _MEANINGFUL = frozenset(OTHER_FIELDS)
 
 
@@ -49,6 +50,7 @@ class Conversation:
     unlearnt: frozenset[int] = frozenset()  # the messages that are marked so
     num_prompts: int = 0  # the first messages, which a completion follows
     variables: dict[str, Any] = field(default_factory=dict)  # for the template: tools, documents and its own
+    own_keys: tuple[str, ...] = ()  # of its messages, which the template must read
 
     @property
     def is_plain(self) -> bool:
@@ -60,20 +62,31 @@ def conversation_in(record: Record, names: Names) -> Conversation:
     """Read a record as a conversation, or raise BadRecord."""
     fields = {name: plain(value) for spelt, value in record.items() if (name := str(spelt).lower()) in _MEANINGFUL}
     if fields:
+        given_names = {names.text.lower(), names.prompt.lower(), names.completion.lower()}
+        for name in given_names - _LAYOUT_FIELDS:  # such a field has only the meaning that it was given
+            fields.pop(name, None)
         refuse_media(fields)
         _refuse_preferences(fields, names)
-    items, num_prompts = _items(record, fields, names)
+        unread.refuse_marks(fields, names.harmless)
+    items, num_prompts, has_prompt = _items(record, fields, names)
     messages: list[Any] = list(map(usual_message, items))
     unlearnt: list[int] = []
+    keys: tuple[str, ...] = ()
     if None in messages:
+        prompt = regrouped(items[:num_prompts])
+        items, num_prompts = prompt + regrouped(items[num_prompts:]), len(prompt)
+        messages = list(map(usual_message, items))
         items = [item if messages[at] else parsed(plain(item), "a message") for at, item in enumerate(items)]
         unlearnt = _convert_others(items, messages, names)
-    if system := _system_message(fields, messages):
+        keys = tuple(name for one in messages for name in own_keys(one) if name not in names.harmless)
+    if system := _system_message(fields, messages, names):
         messages.insert(0, system)
         unlearnt = [number + 1 for number in unlearnt]
         num_prompts += 1
     variables = _variables(fields, is_sharegpt=any(item.get("from") for item in items)) if fields else {}
-    return Conversation(messages, frozenset(unlearnt), num_prompts, variables)
+    if fields:
+        unread.refuse_texts(fields, messages, has_prompt, names.harmless | given_names)
+    return Conversation(messages, frozenset(unlearnt), num_prompts, variables, keys)
 
 
 def _convert_others(items: list[Any], messages: list[Any], names: Names) -> list[int]:
@@ -109,25 +122,19 @@ def _refuse_preferences(fields: dict[str, Any], names: Names) -> None:
             'set objective="preference". To fine-tune on the chosen answers, set `text_field`, or the '
             'objective\'s `completion_field`, to "chosen"'
         )
-    if name := verdict_in(fields, names):
+    if name := unread.verdict_in(fields, names.harmless):
         raise BadRecord(
             f"it is preference data, with a `{name}` of {fields[name]}, not a chat to imitate. To fine-tune on "
-            "the good answers, keep those with `where`. Then, or if the field is no verdict, list it in the "
-            "objective's `harmless`"
+            "the good answers, keep those with `where`. If the field is no verdict, list it in the objective's "
+            "`harmless`"
         )
 
 
-def verdict_in(fields: dict[str, Any], names: Names) -> str | None:
-    """Name the field that seems to say whether an answer is good, if there is one."""
-    for name in _VERDICT_FIELDS:
-        if str(fields.get(name)).lower() in _VERDICTS and name not in names.harmless:
-            return name
-    return None
-
-
-def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[Any], int]:
-    """Give a record's messages as they were saved, and say how many of them are a prompt."""
+def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[Any], int, bool]:
+    """Give a record's messages as they were saved, how many are a prompt, and whether a prompt's field gave those."""
     completion = plain(records.lookup(record, names.completion))
+    if names.completion in _PREFERENCE_FIELDS:
+        completion = decoded(completion, names.completion)
     for name in names.conversation:
         given = records.lookup(record, name)
         if type(given) is not list:
@@ -136,19 +143,16 @@ def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[A
             continue
         if not isinstance(given, list):
             raise BadRecord(f"its conversation is a {type(given).__name__}, not a list of messages")
-        if names.completion in _PREFERENCE_FIELDS and completion:
-            return _joined(_unanswered(given, fields, names), as_turns(completion, "assistant"), names)
-        if name in _PREFERENCE_FIELDS and given and spoken(given[0], names)[0] == "assistant":
-            prompt = plain(records.lookup(record, names.prompt))
-            return _joined(as_turns(prompt, "user") if prompt else [], given, names)
-        if completion and names.text == "text" and not set(strings_in(completion)) <= {"", *strings_in(plain(given))}:
-            raise BadRecord(f"it has `{name}` and also another `{names.completion}`; join them with `transform`")
-        return given, 0
+        return *_with_completion(given, name, completion, record, fields, names), False
 
-    prompt = plain(records.lookup(record, names.prompt))
+    saved = plain(records.lookup(record, names.prompt))
+    prompt = decoded(saved, names.prompt)
+    if prompt is not saved:
+        completion = decoded(completion, names.completion)
     is_alpaca = names.prompt.lower() == "instruction"
-    if completion is None and fields.get("instruction") is not None:
-        prompt, completion, is_alpaca = fields["instruction"], fields.get("output"), True
+    if (prompt is None or completion is None) and fields.get("instruction") is not None:
+        prompt, is_alpaca = fields["instruction"], True
+        completion = fields.get("output") if completion is None else completion
     if prompt is None and names.completion in _PREFERENCE_FIELDS and isinstance(completion, list):
         prompt = completion[:-1]  # the pair's two conversations each hold it
     if prompt is None or completion is None:
@@ -161,7 +165,34 @@ def _items(record: Record, fields: dict[str, Any], names: Names) -> tuple[list[A
     history = _history(fields.get("history"))
     items, num_prompts = _joined([*history, *as_turns(prompt, "user")], as_turns(completion, "assistant"), names)
     # As in LLaMA-Factory, the answers in an Alpaca record's history are learnt too.
-    return items, 0 if is_alpaca else num_prompts
+    return items, 0 if is_alpaca else num_prompts, True
+
+
+def _with_completion(
+    given: list[Any], name: str, completion: Any, record: Record, fields: dict[str, Any], names: Names
+) -> tuple[list[Any], int]:
+    """Join the messages that a record holds under `name` to any prompt or completion that belongs with them."""
+    if names.completion in _PREFERENCE_FIELDS and completion:
+        given, answer = _unanswered(given, fields, names), as_turns(completion, "assistant")
+        if not _awaits_answer(given, names) and spoken(answer[0], names)[0] == "assistant":
+            given = [*given, *_prompt_turns(record, names)]  # they are only its history
+        return _joined(given, answer, names)
+    if name in _PREFERENCE_FIELDS and given and spoken(given[0], names)[0] == "assistant":
+        return _joined(_prompt_turns(record, names), given, names)
+    if completion and names.text == "text" and not set(strings_in(completion)) <= {"", *strings_in(plain(given))}:
+        if _awaits_answer(given, names):
+            return _joined(given, as_turns(completion, "assistant"), names)
+        raise BadRecord(f"it has `{name}` and also another `{names.completion}`; join them with `transform`")
+    return given, 0
+
+
+def _prompt_turns(record: Record, names: Names) -> list[Any]:
+    prompt = decoded(plain(records.lookup(record, names.prompt)), names.prompt)
+    return as_turns(prompt, "user") if prompt else []
+
+
+def _awaits_answer(items: list[Any], names: Names) -> bool:
+    return bool(items) and spoken(items[-1], names)[0] not in ("system", "developer", "assistant")
 
 
 def _joined(prompt: list[Any], completion: list[Any], names: Names) -> tuple[list[Any], int]:
@@ -193,7 +224,7 @@ def _unanswered(conversation: list[Any], fields: dict[str, Any], names: Names) -
 
 def spoken(item: Any, names: Names) -> tuple[str, Any, Any]:
     """Give a saved message's role, content and calls, by which it can be compared with one in another layout."""
-    message = usual_message(item) or to_message(parsed(plain(item), "a message"), names.harmless)[0]
+    message = usual_message(item) or to_message(regrouped([parsed(plain(item), "a message")])[0], names.harmless)[0]
     content = message.get("content", "")
     return message["role"], content.strip() if isinstance(content, str) else content, message.get("tool_calls")
 
@@ -214,11 +245,11 @@ def _history(given: Any) -> list[Any]:
     return turns
 
 
-def _system_message(fields: dict[str, Any], messages: list[Message]) -> Message | None:
+def _system_message(fields: dict[str, Any], messages: list[Message], names: Names) -> Message | None:
     text = next(filter(None, map(fields.get, _SYSTEM_FIELDS)), None)
     if text is None:
         return None
-    message = {"role": "system", "content": records.as_utf8(text, "system").decode()}
+    message, _ = to_message({"role": "system", "content": text}, names.harmless)
     if not messages or messages[0]["role"] != "system":
         return message
     if messages[0].get("content") != message["content"]:

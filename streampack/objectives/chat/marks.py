@@ -7,10 +7,17 @@ from typing import Any
 from streampack.core.records import BadRecord
 
 # The value of each mark that means "learn this".
-_MARKS = {**dict.fromkeys(("weight", "train", "training", "loss", "loss_mask", "loss_weight"), True), "masked": False}
-_OF_MARKS = re.compile(r"loss|mask|train|weight|learn|ignor|skip")
+MARKS = {
+    **dict.fromkeys(("weight", "train", "training", "loss", "loss_mask", "loss_weight", "loss_scale"), True),
+    "masked": False,
+}
+_OF_MARKS = re.compile(r"(?<!g)loss|mask|(?<!s)train|weight|learn|ignor|skip")  # but no glossary or constraint
 # These keys may hold a 0, a 1 or a truth value, and are known to mean something else.
-_NO_MARKS = frozenset(("content", "id", "index", "turn", "closed", "prefix", "end_turn", "wo_eos", "eot"))
+_NO_MARKS = re.compile(
+    r"reasoning(_content)?|thinking|refusal|name|closed|prefix|wo_eos|eot|ipython|example|toxic|redacted"
+    r"|(.*_)?(id|identifier|index|idx|turn|step|count|tokens|length|time|timestamp|created|temperature|top_p)"
+)
+_USUAL = frozenset(("role", "content"))
 _YES_OR_NO = frozenset(("true", "false", "yes", "no", "0", "1"))
 
 
@@ -18,13 +25,13 @@ def take_mark(fields: dict[str, Any], is_answer: bool, harmless: Collection[str]
     """Remove the marks from a message or a piece of one, and tell whether they ask to learn it. None means no mark."""
     verdicts = []
     for name, value in list(fields.items()):
-        if name in _MARKS:
+        if name in MARKS:
             if value not in (0, 1):
                 raise BadRecord(
                     f"a turn has a `{name}` of {value!r:.60}, and a batch can only keep or ignore it: make that 0 or 1"
                 )
-            verdicts.append(fields.pop(name) == _MARKS[name])
-        elif name not in _NO_MARKS and name.lower() not in harmless and _may_be_mark(name, value, is_answer):
+            verdicts.append(fields.pop(name) == MARKS[name])
+        elif name not in _USUAL and name.lower() not in harmless and _may_be_mark(name, value, is_answer):
             raise BadRecord(
                 f"a turn has `{name}`: {value!r:.60}, which may say what to learn. If it does, turn it into the "
                 "turn's `weight` with `transform`; if not, list it in the objective's `harmless`"
@@ -41,6 +48,8 @@ def refuse_mark(piece: dict[str, Any], is_answer: bool, harmless: Collection[str
 def _may_be_mark(name: str, value: Any, is_answer: bool) -> bool:
     if _OF_MARKS.search(name.lower()):
         return True
-    if isinstance(value, str):
-        return is_answer and value.lower() in _YES_OR_NO and not name.endswith("id")
-    return is_answer and isinstance(value, int | float) and 0 <= value <= 1
+    if not is_answer or _NO_MARKS.fullmatch(name):
+        return False
+    if isinstance(value, dict):  # such as `metadata`
+        return any(_OF_MARKS.search(str(key).lower()) and inner in (0, 1) for key, inner in value.items())
+    return value.lower() in _YES_OR_NO if isinstance(value, str) else value in (0, 1)

@@ -8,6 +8,7 @@ last stop token before the next message.
 import json
 import re
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from streampack.core.records import BadRecord
@@ -71,9 +72,8 @@ def mask(template: Template, habits: Habits, messages: list[Message], variables:
         stops = list(habits.stop.finditer(text, start, limit))
         if stops:
             stop = stops[-1].end()
-        elif is_continued:  # the template joins the two, or only starts the next
-            control = habits.control.search(text, places[2 * number + 1], limit)
-            stop = control.start() if control else limit
+        elif is_continued:
+            stop = _before_header(text, habits, places[2 * number + 1], limit)
         elif limit == len(text) and habits.last_stop:
             text += habits.last_call_stop if "tool_calls" in message else habits.last_stop
             stop = len(text)
@@ -83,6 +83,15 @@ def mask(template: Template, habits: Habits, messages: list[Message], variables:
         if message.get(RESULTS):
             results[number] = starts.of_results(number, start)
     return Masked(messages, text, turns, typed, results)
+
+
+def _before_header(text: str, habits: Habits, said_end: int, next_start: int) -> int:
+    """Find the end of a turn that another follows with no stop token, though perhaps with a token of its own."""
+    controls = list(habits.control.finditer(text, said_end, next_start))
+    for closing, opening in pairwise(controls):
+        if habits.prompt.startswith(opening[0]):
+            return closing.end()
+    return controls[0].start() if controls else next_start
 
 
 def _next_typed(typed: dict[int, Span], number: int, start: int, end: int) -> int:

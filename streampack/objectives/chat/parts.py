@@ -12,9 +12,9 @@ _REASONING, _TEXT, _CALL = range(3)
 _KINDS = {
     **dict.fromkeys(("thinking", "reasoning"), _REASONING),
     **dict.fromkeys(("text", "input_text", "output_text"), _TEXT),
-    **dict.fromkeys(("tool_call", "tool_use"), _CALL),
+    **dict.fromkeys(("tool_call", "tool_use", "function_call"), _CALL),
 }
-_PAYLOAD_FIELDS = ("text", "thinking", "reasoning", "value")
+_PAYLOAD_FIELDS = ("text", "thinking", "reasoning", "value", "content")
 
 
 def gather_content(message: Message, harmless: Collection[str]) -> list[Any]:
@@ -45,7 +45,7 @@ def _is_result_in_parts(content: list[Any]) -> bool:
 
 
 def _is_text(part: dict[str, Any]) -> bool:
-    if part.get("type") == "text" and isinstance(part.get("value"), str):
+    if part.get("type") == "text" and isinstance(part.get("value", part.get("content")), str):
         return True
     return _KINDS.get(str(part.get("type") or "text")) == _TEXT and isinstance(part.get("text"), str)
 
@@ -80,7 +80,10 @@ def _take_text(part: dict[str, Any], type_name: str) -> str:
     payloads = [part.pop(name) for name in _PAYLOAD_FIELDS if name in part]
     if not payloads:
         raise BadRecord(f"a part of type {type_name!r} has no `text` or `value`, only {list(part)}")
-    return records.as_utf8(next(filter(None, payloads), payloads[0]), type_name).decode()
+    payload = next(filter(None, payloads), payloads[0])
+    if isinstance(payload, list) and _is_result_in_parts(payload):  # Mistral's reasoning has parts of its own
+        return "".join(_take_text(inner, type_name) for inner in payload)
+    return records.as_utf8(payload, type_name).decode()
 
 
 def _take_call(part: dict[str, Any]) -> Any:

@@ -13,8 +13,6 @@ from streampack.objectives.chat.parts import has_parts
 from streampack.objectives.chat.values import Message, strings_in
 
 _REASONING_TAG = re.compile(r"(</?think>)")
-_CHECKED_FIELDS = frozenset(("role", "content", "tool_calls"))
-_OF_CALLS = re.compile(r"(call|tool_?use)s?$")  # a key that may hold calls under another name
 _WORD = re.compile(r"[A-Za-z0-9]+")
 
 
@@ -35,9 +33,6 @@ def check(masked: Masked, variables: dict[str, Any], habits: Habits) -> int:
             num_dropped += 1
         if "tool_calls" in message:
             _check_calls(message["tool_calls"], written, number)
-        for name in message.keys() - _CHECKED_FIELDS:
-            if _OF_CALLS.search(name) and not _have_words_in(message[name], written):
-                raise BadRecord(f"the chat template leaves out `{name}` of message {number + 1}; use `tool_calls`")
     if variables.get("tools"):
         _check_tools(variables["tools"], masked, habits)
     if not _have_words_in(variables.get("documents"), masked.text):

@@ -17,6 +17,7 @@ from streampack.tokenize import Tokenizer
 
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _SWITCH = re.compile(r"/\w+")
+_KEY = re.compile(r"""(?:\[|\.get\()\s*["'](\w+)|\.(\w+)""")
 _TODAY = date(2024, 7, 26)  # a stream must not change with the calendar; Llama 3's template falls back to this day
 _USUAL_JSON = json.JSONEncoder(ensure_ascii=False, check_circular=False)
 _DICT_ATTRIBUTES = frozenset(dir(dict))
@@ -79,6 +80,7 @@ class Template:
             raise ConfigError(f"the chat template is not valid Jinja: {error}") from None
         self.variable_names = meta.find_undeclared_variables(tree) - {"messages", "add_generation_prompt"}
         texts = (node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str))
+        self.keys = {"".join(found) for found in _KEY.findall(source)}  # all that it may read of a message
         self.switches = set(filter(_SWITCH.fullmatch, texts))  # words in a message that the template acts on
         names = {token: name for name, token in tokenizer.controls.items()}
         self._variables = {

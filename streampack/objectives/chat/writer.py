@@ -41,6 +41,13 @@ class Writer:
         learns_rest = self._train_on == "all" and conversation.messages
         if not learnt and not learns_rest:
             return []
+        for name in conversation.own_keys:
+            if name not in self.template.keys:
+                raise BadRecord(
+                    f"the chat template leaves out a message's `{name}`. With `transform`, make that the message's "
+                    "`reasoning_content` or `tool_calls`, or the record's `tools`; if it is none of those, list it in "
+                    "the objective's `harmless`"
+                )
         found = self._by_skeleton(conversation, learnt)
         if found is None:
             found = self._by_masking(conversation.messages, conversation.variables, learnt)

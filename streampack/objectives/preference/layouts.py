@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 
 from streampack.core import records
 from streampack.core.records import BadRecord, Record
-from streampack.objectives.chat.layouts import (
-    Conversation,
-    LacksPrompt,
-    Names,
-    as_turns,
-    conversation_in,
-    spoken,
-    verdict_in,
-)
-from streampack.objectives.chat.values import parsed, plain
+from streampack.objectives.chat.layouts import Conversation, LacksPrompt, Names, as_turns, conversation_in, spoken
+from streampack.objectives.chat.messages import decoded
+from streampack.objectives.chat.regrouping import regrouped
+from streampack.objectives.chat.unread import verdict_in
+from streampack.objectives.chat.values import plain
 from streampack.packing.pairs import VALUE_NAMES
 
 _SIDES = ("chosen", "rejected")
 _ASKING_ROLES = ("system", "developer", "user")
 _SPEAKER = re.compile(r"\n\n(Human|Assistant): ?")  # of a transcript, as in Anthropic's HH-RLHF
-_SAVED_MESSAGES = re.compile(r'\s*\[\s*\{\s*"(role|content|from|value)"\s*:')
+# Under these names, data sets say which of two numbered answers is the better.
+CHOICE_FIELDS = (
+    *("label", "labels", "choice", "best", "better_response_id", "safer_response_id"),
+    *("winner", "winner_model_a", "preference", "overall_preference", "preferred"),
+)
+_OPEN_TRANSCRIPT = re.compile(r"\s*Human:.*\n\nAssistant: ?", re.DOTALL)
 _LARGEST_FLOAT32 = 3.4e38
 
 
@@ -49,7 +49,10 @@ def pair_in(record: Record, names: Names, answer_fields: tuple[str, str]) -> Pai
     chosen, rejected = (_answer(record, name, side) for name, side in zip(answer_fields, _SIDES, strict=True))
     taken = (*_SIDES, *map(str.lower, answer_fields))
     rest = {name: value for name, value in record.items() if str(name).lower() not in taken}
-    if verdict := verdict_in({str(name).lower(): plain(value) for name, value in rest.items()}, names):
+    if isinstance(request := plain(rest.get("input")), dict) and "messages" in request:  # OpenAI's, with its tools
+        del rest["input"]
+        rest |= request
+    if verdict := _verdict(rest, names, answer_fields):
         raise BadRecord(
             f"its `{verdict}` may say which answer is the better. If `{answer_fields[0]}` always is, list "
             f"`{verdict}` in the objective's `harmless`; if not, put the answers in order with `transform`"
@@ -62,10 +65,17 @@ def pair_in(record: Record, names: Names, answer_fields: tuple[str, str]) -> Pai
     return Pair(chosen, rejected, rest, names._replace(completion="chosen"))
 
 
+def _verdict(rest: dict[str, Any], names: Names, answer_fields: tuple[str, str]) -> str | None:
+    fields = {str(name).lower(): plain(value) for name, value in rest.items()}
+    are_numbered = answer_fields[0][:-1] == answer_fields[1][:-1]  # as `response_a` and `response_b` are
+    for name in CHOICE_FIELDS if are_numbered else ():
+        if fields.get(name) is not None and name not in names.harmless:
+            return name
+    return verdict_in(fields, names.harmless, is_pair=True)
+
+
 def _answer(record: Record, name: str, side: str) -> Any:
-    answer = plain(records.lookup(record, name))
-    if isinstance(answer, str) and _SAVED_MESSAGES.match(answer):
-        answer = parsed(answer, f"`{name}`")
+    answer = decoded(plain(records.lookup(record, name)), name)
     if answer is None:
         raise BadRecord(f"it has no `{name}`, only {list(record)}; set the objective's `{side}_field`")
     if not isinstance(answer, str | list | dict) or answer in ([], {}):
@@ -77,11 +87,17 @@ def conversations_in(pair: Pair) -> tuple[Conversation, Conversation]:
     """Give the chosen and the rejected conversation, in which only what follows the prompt is to be learnt."""
     answers = [pair.chosen, pair.rejected]
     has_prompt = pair.has_prompt
-    if not has_prompt:
+    prompt = records.lookup(pair.rest, pair.names.prompt)
+    if not has_prompt and isinstance(pair.chosen, list) and isinstance(pair.rejected, str):
+        answers[1] = [*pair.chosen[:-1], *as_turns(pair.rejected, "assistant")]  # another last turn, as in ms-swift
+    elif not has_prompt:
         answers = [_transcript(answer) if isinstance(answer, str) else answer for answer in answers]
     elif all(isinstance(answer, str) and _SPEAKER.match(answer) for answer in answers):
         raise BadRecord("its answers are whole transcripts, with a prompt beside them; remove that with `transform`")
-    turns = [as_turns(answer, "assistant") for answer in answers]
+    elif isinstance(prompt, str) and _OPEN_TRANSCRIPT.fullmatch(prompt):
+        pair = pair._replace(rest={**pair.rest, pair.names.prompt: _transcript(prompt)[:-1]})
+        answers = [answer.removeprefix(" ") if isinstance(answer, str) else answer for answer in answers]
+    turns = [regrouped(as_turns(answer, "assistant")) for answer in answers]
     chosen, rejected = _conversation(pair, *turns), _conversation(pair, *reversed(turns))
     alike = zip(chosen.messages[:-1], rejected.messages[:-1], strict=False)
     num_prompts = len(list(takewhile(lambda both: both[0] == both[1], alike)))

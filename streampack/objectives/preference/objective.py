@@ -94,7 +94,8 @@ class Preference(Chat, tag="preference", frozen=True):
         return replace(super().adapt(spec, packing, tokenizer), extra_column="pair values")
 
     def fields(self, text_field: str) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((*super().fields(text_field), self.chosen_field, self.rejected_field, *VALUE_NAMES)))
+        own = (self.chosen_field, self.rejected_field, *VALUE_NAMES, *layouts.CHOICE_FIELDS)
+        return tuple(dict.fromkeys((*super().fields(text_field), *own)))
 
     def document(self, record: Record, text_field: str, tokenizer: Tokenizer) -> bytes:
         pair = layouts.pair_in(record, self._names(text_field), (self.chosen_field, self.rejected_field))
