@@ -30,7 +30,7 @@ _LEADING_REASONING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
 def usual_message(item: Any) -> Message | None:
-    """Convert a message that is only a known role and a text. Give None for any other, which needs `to_message`."""
+    """Convert a message that is only a known role and a text, or a usual call. Give None if it needs `to_message`."""
     if type(item) is not dict or len(item) != 2:
         return None
     if "from" in item:
@@ -41,6 +41,10 @@ def usual_message(item: Any) -> Message | None:
         return None
     if role in _ROLES and is_whole(content):
         return {"role": _ROLES[role], "content": content}
+    if role == "function_call" and content.startswith("{"):
+        call = parsed(content, "a `function_call`")
+        if call.keys() == {"name", "arguments"}:
+            return {"role": "assistant", "tool_calls": [to_call(call, ())]}
     return None
 
 

@@ -19,6 +19,7 @@ _RECORD_MARKS: dict[str, tuple[str, ...]] = {
 _SYSTEM_FIELDS = ("system_message", "system_instruction")
 _QUESTION_FIELDS = ("instruction", "input", "context")
 _ANSWER_FIELDS = ("output", "response")
+_TEXT_FIELDS = frozenset(("history", *_SYSTEM_FIELDS, *_QUESTION_FIELDS, *_ANSWER_FIELDS))
 CHECKED_FIELDS = (*_VERDICT_FIELDS, *_RECORD_MARKS, *_SYSTEM_FIELDS, *_QUESTION_FIELDS, *_ANSWER_FIELDS)
 
 
@@ -43,6 +44,8 @@ def refuse_marks(fields: dict[str, Any], harmless: frozenset[str]) -> None:
 
 def refuse_texts(fields: dict[str, Any], messages: list[Message], has_prompt: bool, harmless: frozenset[str]) -> None:
     """Raise BadRecord if a field that usually belongs to a conversation has a text that its messages lack."""
+    if _TEXT_FIELDS.isdisjoint(fields):
+        return
     is_answered = messages and messages[-1]["role"] == "assistant"
     names = _SYSTEM_FIELDS + (_QUESTION_FIELDS if has_prompt else ("history",))
     if not is_answered:
