@@ -16,8 +16,7 @@ os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 pytest.register_assert_rewrite("helpers")
-# Else each worker of a plain DataLoader would import torch anew.
-multiprocessing.set_forkserver_preload(["streampack.dataset", "torchdata.stateful_dataloader"])
+multiprocessing.set_forkserver_preload(["preloaded"])
 
 
 def pytest_addoption(parser):

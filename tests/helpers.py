@@ -10,16 +10,17 @@ import zlib
 from functools import partial
 from itertools import groupby, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
+from launching import launched
 
 from streampack import PackedDataset, testing
 from streampack.cli import main
 from streampack.testing import check_resume_at_every_batch, global_rows, plain, rows_of  # noqa: F401
 
 ROOT = Path(__file__).resolve().parent.parent
-TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 BOS, EOS, PAD, MASK = 256, 257, 258, 259
 GPT2, BERT, ROBERTA = "openai-community/gpt2", "google-bert/bert-base-uncased", "FacebookAI/roberta-base"
 MODERNBERT, SMOLLM2 = "answerdotai/ModernBERT-base", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -69,8 +70,20 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def torchrun(num_ranks, *arguments, **options):
-    return python(*TORCHRUN, "--master-port", free_port(), "--nproc-per-node", num_ranks, *arguments, **options)
+def one_node(num_ranks):
+    return ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--nproc-per-node", num_ranks]
+
+
+def fresh_torchrun(num_ranks, *arguments, **options):
+    """Each rank is a new interpreter, with its own imports, hash seed and exit."""
+    return python("-m", "torch.distributed.run", *one_node(num_ranks), *arguments, **options)
+
+
+def torchrun(num_ranks, *arguments, timeout=240):
+    with TemporaryDirectory() as folder, launched([*one_node(num_ranks), *arguments], Path(folder)) as launcher:
+        launcher.join(timeout)
+        assert launcher.exitcode == 0, Path(folder, "stderr").read_text()[-4000:]
+        return Path(folder, "stdout").read_text()
 
 
 def dataset(source, **settings):

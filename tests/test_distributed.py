@@ -2,26 +2,26 @@
 
 import json
 import os
-import subprocess
-import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 from helpers import (
     ROOT,
-    TORCHRUN,
     Integers,
     counting_documents,
     dataset,
-    free_port,
+    fresh_torchrun,
     global_rows,
+    one_node,
     python,
     tiny_model,
     tokens_of,
     torchrun,
     write_id_files,
 )
+from launching import launched
 
 
 def reports(lines):
@@ -40,20 +40,20 @@ def test_kill_one_of_four_ranks_on_two_nodes_and_resume_on_two(shards, tmp_path)
     }
     config.write_text(json.dumps({"source": str(shards), **settings}))
     train = [ROOT / "tools/train.py", config, "--every", 5, "--checkpoint"]
-    unbroken = reports(torchrun(1, *train, tmp_path / "unbroken").splitlines())
+    unbroken = reports(fresh_torchrun(1, *train, tmp_path / "unbroken").splitlines())
 
-    launch = [*TORCHRUN, "--master-port", free_port(), "--nnodes", 2, "--nproc-per-node", 2, "--node-rank"]
-    commands = [[sys.executable, *map(str, [*launch, node, *train, tmp_path / "run"])] for node in range(2)]
-    nodes = [
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) for command in commands
-    ]
-    try:
-        before = [json.loads(nodes[0].stdout.readline()) for _ in range(7)]
-        psutil.Process(nodes[1].pid).children()[-1].kill()
-        assert all(node.wait(120) != 0 for node in nodes)
-    finally:
-        for node in nodes:
-            node.terminate()
+    launch = [*one_node(2), "--nnodes", 2, "--node-rank"]
+    first, second = (launched([*launch, node, *train, tmp_path / "run"], tmp_path / str(node)) for node in range(2))
+    with first as leader, second as other, open(tmp_path / "0/stdout") as printed:
+        deadline, text = time.monotonic() + 240, ""
+        while (text := text + printed.read()).count("\n") < 7:
+            assert leader.is_alive() and time.monotonic() < deadline
+            time.sleep(0.005)
+        psutil.Process(other.pid).children()[-1].kill()
+        for node in (leader, other):
+            node.join(120)
+            assert node.exitcode not in (None, 0)
+    before = [json.loads(line) for line in text.splitlines()[:7]]
     after = reports(torchrun(2, *train, tmp_path / "run").splitlines())
 
     assert after[0]["step"] in (5, 10) and after[-1]["step"] == 29

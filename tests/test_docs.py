@@ -14,7 +14,7 @@ import msgspec
 import pytest
 import torch
 import yaml
-from helpers import ROOT, cli, dataset, free_port, picture, tiny_model, torchrun, write_jsonl
+from helpers import ROOT, cli, dataset, free_port, fresh_torchrun, picture, tiny_model, torchrun, write_jsonl
 
 from streampack import PackedDataset
 from streampack.config import Config, Phase, Reading, SourceConfig, make_config
@@ -114,7 +114,7 @@ def test_the_first_run_resumes_on_two_ranks(checkout):
     (checkout / "run.py").write_text(script)
     lines = [shlex.split(line) for block in blocks("first-run", "sh") for line in block.splitlines()]
     assert all(cli(*line[1:]) == 0 for line in lines if line[0] == "streampack")
-    printed = "".join(torchrun(*line[2:]) for line in lines if line[0] == "torchrun")
+    printed = "".join(fresh_torchrun(*line[2:]) for line in lines if line[0] == "torchrun")
     data = PackedDataset("data/first-run", tokenizer="bytes", seq_len=64, batch_size=4, steps=6)
     rows = [(batch.step, data.tokenizer.decode(row[:40].tolist())) for batch in data for row in batch["input_ids"]]
     assert sorted(printed.splitlines()) == sorted(f"step {step}: {text!r}" for step, text in rows)
