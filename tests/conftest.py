@@ -43,6 +43,18 @@ def sealed_environment(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def kept_tokenizers(request):
+    """The tests of loading and of the engines load anew, and all others share."""
+    import kept_tokenizers
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.path.name.startswith(("test_tokenizer", "test_hub")):
+            patch.setattr("streampack.lanes.recipe.load_tokenizer", kept_tokenizers.load)
+            patch.setattr("streampack.tokenize.pretrained._Encoder.__init__", kept_tokenizers.build_encoder)
+        yield
+
+
 @pytest.fixture(scope="session")
 def texts():
     from helpers import make_texts
