@@ -128,7 +128,8 @@ def _are_meant(is_separator: np.ndarray, edges: np.ndarray) -> bool:
     count = np.count_nonzero(is_separator)
     if not count:
         return False
-    num_at_edges = np.count_nonzero(is_separator[edges[1:] - 1] | is_separator[edges[:-1]])
+    firsts, lasts = edges[:-1], edges[1:] - 1
+    num_at_edges = np.count_nonzero(is_separator[firsts] | is_separator[lasts])
     is_common = _STRAY * count >= len(edges) - 1
     return bool(is_common or (count > 1 and 2 * num_at_edges > count) or _are_cut_to_length(edges))
 

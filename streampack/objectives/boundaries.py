@@ -27,7 +27,8 @@ def seq_idx_by_run(edges: np.ndarray, width: int, runs: list[slice], restart_tok
 def variable_length_keys(edges: np.ndarray, batch_tokens: int) -> Iterator[Arrays]:
     """Give each batch the boundaries that flash attention needs, over its flattened rows."""
     firsts = (edges % batch_tokens == 0).nonzero()[0]
-    longest = np.maximum.reduceat(edges[1:] - edges[:-1], firsts[:-1]).tolist()
+    lengths, openers = edges[1:] - edges[:-1], firsts[:-1]
+    longest = np.maximum.reduceat(lengths, openers).tolist()
     # The edge between two batches is there twice: as the end of one, and as the start of the next.
     all_bounds = np.insert((edges % batch_tokens).astype(np.int32), firsts[1:], batch_tokens)
     starts = (firsts + np.arange(len(firsts))).tolist()

@@ -16,7 +16,8 @@ from streampack.packing.base import PackContext, Packed, Packing, Positive, RowS
 class _Stream(Packing, frozen=True):
     def pack(self, tokens: Tokens, spec: RowSpec, context: PackContext) -> Packed:
         tokens = with_bos_and_eos(tokens, None if spec.style == "row" else spec.bos, spec.eos)
-        tokens.ids[tokens.offsets[:-1]] |= DOCUMENT | SEGMENT
+        starts = tokens.offsets[:-1]
+        tokens.ids[starts] |= DOCUMENT | SEGMENT
         return tokens.ids
 
     def rows(self, ticks: np.ndarray, num_rows: int, spec: RowSpec, starts_lane: bool) -> np.ndarray:

@@ -81,7 +81,8 @@ def lay_out(tokens: Tokens, pieces: Pieces, row_offsets: np.ndarray, spec: RowSp
         has_bos = np.full(len(pieces.starts), spec.style == "segment")
         has_bos[row_offsets[:-1]] = True
         laid = with_bos_and_eos(laid, spec.bos, spec.eos, has_bos)
-    laid.ids[laid.offsets[:-1]] |= np.where(pieces.is_first, DOCUMENT | SEGMENT, SEGMENT).astype(laid.ids.dtype)
+    starts, flags = laid.offsets[:-1], np.where(pieces.is_first, DOCUMENT | SEGMENT, SEGMENT)
+    laid.ids[starts] |= flags.astype(laid.ids.dtype)
     labels = None if tokens.labels is None else tokens.labels[pieces.documents]
     return PaddedRows(laid.ids, laid.offsets[row_offsets], spec, labels, row_offsets)
 

@@ -23,7 +23,8 @@ def joined(sides: Tokens, shares_prompt: bool) -> Tokens:
         starts[1::2] += num_shared
         lengths[1::2] -= num_shared
     else:
-        sides.ids[starts[1::2]] |= SEGMENT
+        seconds = starts[1::2]
+        sides.ids[seconds] |= SEGMENT
     lengths *= has_answers.repeat(2)
     ids = gather(sides.ids, starts, lengths)
     ids |= np.tile(np.array([0, SECOND], np.uint32), len(has_answers)).repeat(lengths)
