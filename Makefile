@@ -12,14 +12,18 @@ WITH_TOKENIZERS_1 := PYTHONPATH=$(abspath $(TOKENIZERS_1))
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 SWEEP := tests/test_tokenizer_parity.py::test_every_code_point --note-sweeps
 
-.PHONY: demo test lint sweep
+.PHONY: demo test test-main test-tokenizers-1 lint sweep
 
 demo: $(VENV)/.base
 	$(BIN)/python tools/demo.py
 
-test: $(VENV)/.test $(VENV)/.azurite
+test: test-main test-tokenizers-1
+
+test-main: $(VENV)/.test $(VENV)/.azurite
 	$(PYTEST) -rs
-	$(WITH_TOKENIZERS_1) $(PYTEST) tests/test_tokenizer*.py tests/test_stored.py tests/test_released.py
+
+test-tokenizers-1: $(VENV)/.test
+	$(WITH_TOKENIZERS_1) $(BIN)/python -m pytest -m 'not bytes_only' tests/test_tokenizer*.py tests/test_stored.py tests/test_released.py
 
 # Tries every code point on every engine, and notes what passed, so that `make test` need not do it again.
 sweep: $(VENV)/.test

@@ -13,6 +13,8 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1"
 # Before torch is imported: its threads spin while they wait, which on busy cores makes a tiny model ten times slower.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
+gc.set_threshold(100_000)  # by default it walks the young objects fifty times as often
+
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 pytest.register_assert_rewrite("helpers")
@@ -21,6 +23,10 @@ multiprocessing.set_forkserver_preload(["preloaded"])
 
 def pytest_addoption(parser):
     parser.addoption("--note-sweeps", action="store_true", help="add each sweep that passes to tests/swept.txt")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name == "test_api.py")  # last, when `make lint` has filled mypy's cache
 
 
 def pytest_collection_finish():

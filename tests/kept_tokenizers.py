@@ -11,7 +11,7 @@ from streampack.tokenize.pretrained import _Encoder
 
 _load_by_name = lru_cache(16)(load_tokenizer)
 _build_encoder = _Encoder.__init__
-_encoders = Memo(24)
+_encoders = Memo(12)
 
 
 def load(source, *options):

@@ -32,10 +32,12 @@ def as_if_large(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_faults_change_no_batch(files, as_if_large, fault):
+def test_faults_change_no_batch(files, as_if_large, fault, monkeypatch):
+    monkeypatch.setattr(retry, "_FIRST_PAUSE", 0.005)
+    timeout = 0.2 if fault == "timeout" else 0.5
     with FaultServer(files, [fault]) as server:
         for name in NAMES:
-            data = dataset(f"{server.url}/{name}", timeout_seconds=0.5, threads=1, **SHAPE)
+            data = dataset(f"{server.url}/{name}", timeout_seconds=timeout, threads=1, **SHAPE)
             assert checksum(data) == checksum(dataset(files / name, **SHAPE))
     assert server.broken[fault] > 10
 

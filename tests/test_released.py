@@ -158,9 +158,13 @@ def next_digest(data):
     return found.hexdigest()[:16]
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=needs_h5py if name == "hdf5" else ()) for name in streams(STORED, STORED)]
-)
+def marked_names():
+    for name, (_, settings) in streams(STORED, STORED).items():
+        marks = [] if "tokenizer" in settings else [pytest.mark.bytes_only]
+        yield pytest.param(name, marks=[*marks, needs_h5py] if name == "hdf5" else marks)
+
+
+@pytest.mark.parametrize("name", list(marked_names()))
 def test_a_released_state_resumes_the_same_stream(scratch, name):
     stored = json.loads((STORED / "released.json").read_text())[name]
     data = make(STORED, scratch, name)

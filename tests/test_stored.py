@@ -51,6 +51,7 @@ def test_stored_shards_open_whole(kind):
     assert sorted(documents(STORED / kind / "shards")) == sorted(TEXTS[: 120 if kind == "zstd" else 20])
 
 
+@pytest.mark.bytes_only
 def test_large_corpora_are_dealt_as_they_were(tmp_path):
     assert large_digests(tmp_path) == json.loads((STORED / "streams.json").read_text())["large"]
 

@@ -10,7 +10,9 @@ from pathlib import Path
 import torch.distributed as dist
 import yaml
 
+import streampack.dataset
 from streampack import PackedDataset
+from streampack.inspection.trace import trace
 
 
 def test_the_run_survives_and_repeats_nothing(tmp_path):
@@ -59,8 +61,21 @@ def segments_in(folder):
     return [json.loads(line) for path in folder.glob("trace-*") for line in path.read_text().splitlines()]
 
 
+def trace_each_step_once():
+    """Each batch's trace would read its whole step again, sixteen times over."""
+    by_step = {}
+
+    def own_segments(stream, slots):
+        if (step := stream.start.step) not in by_step:
+            by_step[step] = trace(stream)
+        return [segment for segment in by_step[step] if segment.slot in slots]
+
+    streampack.dataset.trace = own_segments
+
+
 def main(config, last_step):
     dist.init_process_group("gloo")
+    trace_each_step_once()
     folder, data = config.parent, PackedDataset.from_config(config)
     if (saved := folder / "state.json").exists():
         data.load_state_dict(json.loads(saved.read_text()))
