@@ -13,15 +13,20 @@ os.environ.update(AWS_EC2_METADATA_DISABLED="true", HF_HUB_DISABLE_TELEMETRY="1"
 # Before torch is imported: its threads spin while they wait, which on busy cores makes a tiny model ten times slower.
 os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 
+gc.set_threshold(100_000)  # by default it walks the young objects fifty times as often
+
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("quick")
 pytest.register_assert_rewrite("helpers")
-# Else each worker of a plain DataLoader would import torch anew.
-multiprocessing.set_forkserver_preload(["streampack.dataset", "torchdata.stateful_dataloader"])
+multiprocessing.set_forkserver_preload(["preloaded"])
 
 
 def pytest_addoption(parser):
     parser.addoption("--note-sweeps", action="store_true", help="add each sweep that passes to tests/swept.txt")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name == "test_api.py")  # last, when `make lint` has filled mypy's cache
 
 
 def pytest_collection_finish():
@@ -41,6 +46,18 @@ def sealed_environment(tmp_path_factory):
         patch.setenv("GLOO_SOCKET_IFNAME", "lo" if os.path.exists("/sys/class/net/lo") else "lo0")
         for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
             patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def kept_tokenizers(request):
+    """The tests of loading and of the engines load anew, and all others share."""
+    import kept_tokenizers
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.path.name.startswith(("test_tokenizer", "test_hub")):
+            patch.setattr("streampack.lanes.recipe.load_tokenizer", kept_tokenizers.load)
+            patch.setattr("streampack.tokenize.pretrained._Encoder.__init__", kept_tokenizers.build_encoder)
         yield
 
 
