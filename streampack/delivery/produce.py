@@ -89,14 +89,11 @@ class Producer:
         # The index of each place among this process's rows. A lane that ranks share fills others' places too.
         by_place = np.where(is_own, np.cumsum(is_own) - 1, _NOT_OURS)
         for read in self._reads(plan):  # all lanes are opened before any is read, so that their remote reads overlap
-            rows, slices = self._read(read, plan)
-            indices = by_place[self._ordered_places(read, plan, rows, slices)]
+            blocks, slices = self._read(read, plan)
+            indices = by_place[self._ordered_places(read, plan, blocks, slices)]
             for used in slices:
                 self._note(used, read, plan, indices, found)
-            if indices.min() == _NOT_OURS:
-                is_ours = indices != _NOT_OURS
-                rows, indices = rows[is_ours], indices[is_ours]
-            found.placed.append(PlacedRows(read.ticks.source, indices, rows))
+            found.placed += _placed(read.ticks.source, indices, blocks)
         found.storage = self._reader.take_counts()
         return found
 
@@ -143,8 +140,8 @@ class Producer:
         self._open[cell] = ticks, lane
         return lane
 
-    def _read(self, read: _Read, plan: StepPlan) -> tuple[np.ndarray, list[Slice]]:
-        """Cut a read's rows from its lane, and give them with the slices that they use."""
+    def _read(self, read: _Read, plan: StepPlan) -> tuple[list[np.ndarray], list[Slice]]:
+        """Cut a read's rows from its lane, in blocks, and give them with the slices that they use."""
         stream, wanted = self._stream, read.ticks
         lanes = stream.lanes[wanted.source]
         recipe = lanes.stage_at(plan.step).recipe
@@ -156,26 +153,28 @@ class Producer:
             is_last = wanted.stop >= packing.usable_ticks(end, spec)
             stop = end if is_last else min(stop, end)
         # A lane's last read runs it to its end, which shows whether that is where it was counted to be.
-        ticks, slices = read.lane.read(wanted.start, inf if is_last else stop)
-        if ticks is None or read.lane.stop < stop or (is_last and read.lane.stop > stop):
+        slices = read.lane.advance(wanted.start, inf if is_last else stop)
+        if read.lane.stop < stop or (is_last and read.lane.stop > stop):
             raise DataError(
                 f"{lanes.source.description} no longer gives the rows that were counted. Either it changed, or "
                 "`transform` does not always give the same result for the same record."
             )
         used = [one for one in slices if is_last or one.start.tick < wanted.stop]
-        return packing.rows(ticks, len(read.places), spec, wanted.start == 0), used
+        return read.lane.rows(wanted.start, len(read.places), recipe), used
 
-    def _ordered_places(self, read: _Read, plan: StepPlan, rows: np.ndarray, slices: list[Slice]) -> np.ndarray:
+    def _ordered_places(self, read: _Read, plan: StepPlan, blocks: list[np.ndarray], slices: list[Slice]) -> np.ndarray:
         """Give the place that each row takes under the plan's `row_order`. The rows themselves stay unmoved."""
         stream = self._stream
         row_order = stream.timeline.row_order(plan.step)
         if row_order == "stream":
             return read.places
         # A row is of the epoch in which it ends, so that no text of a later epoch comes early.
-        stops = read.ticks.start + read.stride * np.arange(1, len(rows) + 1)
+        stops = read.ticks.start + read.stride * np.arange(1, len(read.places) + 1)
         last_slices = np.searchsorted([one.start.tick for one in slices], np.minimum(stops, read.ticks.stop)) - 1
         epochs = np.array([one.start.epoch for one in slices])[last_slices]
-        costs = attention_costs(rows[:, : plan.shape.seq_len]) if row_order == "balanced" else np.zeros(len(rows))
+        costs = np.zeros(len(read.places))
+        if row_order == "balanced":
+            costs = np.concatenate([attention_costs(rows[:, : plan.shape.seq_len]) for rows in blocks])
         steps, slots = plan.steps_and_slots(read.places)
         return read.places[destinations(stream.key("row order"), steps, slots, epochs, costs)]
 
@@ -186,7 +185,7 @@ class Producer:
         # A slice is counted by whoever has its first row, so that the ranks' counts add up.
         if used.counts and row >= 0 and indices[row] != _NOT_OURS:
             found.counts[source].update(used.counts)
-        step, _ = plan.steps_and_slots(read.places[max(0, row)])
+        step = plan.step + int(read.places[max(0, row)]) // plan.cells.shape[1]
         if step >= self._stream.schedule.end_step:  # a window reads on past the end, where no epoch begins
             return
         settings = self._stream.lanes[source].source
@@ -196,3 +195,13 @@ class Producer:
                 "Lower its weight, end sooner, or allow more."
             )
         found.epochs[source] = max(epoch + 1, found.epochs.get(source, 0))
+
+
+def _placed(source: int, indices: np.ndarray, blocks: list[np.ndarray]) -> Iterator[PlacedRows]:
+    """Give each block of a lane's rows its indices, less the rows that are another process's."""
+    is_shared = indices.min() == _NOT_OURS
+    for rows in blocks:
+        own, indices = indices[: len(rows)], indices[len(rows) :]
+        if is_shared:
+            rows, own = rows[own != _NOT_OURS], own[own != _NOT_OURS]
+        yield PlacedRows(source, own, rows)

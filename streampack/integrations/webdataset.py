@@ -67,12 +67,12 @@ class Pack:
         lane = OpenLane(self._slices(samples), 0)
         for step in count():
             start = step * size * stride
-            ticks, _ = lane.read(start, start + size * stride + packing.lookahead(spec))
+            lane.advance(start, start + size * stride + packing.lookahead(spec))
             num_rows = min(size, divide_up(packing.usable_ticks(lane.stop, spec) - start, stride))
-            if ticks is None or num_rows <= 0:
+            if num_rows <= 0:
                 return
             rows = np.tile(spec.padding_segment(spec.width), (size, 1))
-            rows[:num_rows] = packing.rows(ticks, num_rows, spec, start == 0)
+            rows[:num_rows] = np.concatenate(lane.rows(start, num_rows, recipe))
             # With the ids in the key, a later pass in another order gets other masks.
             key = keyed.key(self._key, worker and worker.id, step, int(rows.sum()))
             keys = partial(keyed.hashes, key, np.arange(size))

@@ -2,11 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
+from streampack.core.tokens import divide_up
 from streampack.lanes.cursor import SliceStart
 from streampack.lanes.lane import Slice
+from streampack.lanes.recipe import Recipe
 
 
 class OpenLane:
@@ -17,22 +20,37 @@ class OpenLane:
         self._held: deque[Slice] = deque()
         self.stop = first_tick  # of all that it has packed
 
-    def read(self, start: int, stop: float) -> tuple[np.ndarray | None, list[Slice]]:
-        """Give these ticks, or as many as the lane has, and the slices that hold them. `start` never goes back."""
+    def advance(self, start: int, stop: float) -> list[Slice]:
+        """Pack these ticks, or as many as the lane has, and give the slices that hold them. `start` never goes back."""
         self._drop_before(start)
         while self.stop < stop and (found := next(self._slices, None)) is not None:
             self._held.append(found)
             self.stop = found.stop
             self._drop_before(start)
-        stop = int(min(stop, self.stop))
+        return list(self._held)
+
+    def rows(self, start: int, num_rows: int, recipe: Recipe) -> list[np.ndarray]:
+        """Cut rows from the ticks at hand, in blocks. Only a row that straddles two slices has to be copied."""
+        packing, spec, stride = recipe.packing, recipe.spec, recipe.ticks_per_row
+        lookahead = packing.lookahead(spec)
+        cuts = {0, num_rows}
+        for found in self._held:
+            cuts.add((found.stop - lookahead - start) // stride)  # after the last row that ends in this slice
+            cuts.add(divide_up(found.stop - start, stride))  # before the first that starts in the next
+        blocks = []
+        for first, last in pairwise(sorted(cut for cut in cuts if 0 <= cut <= num_rows)):
+            tick = start + first * stride
+            ticks = self._between(tick, start + last * stride + lookahead)
+            blocks.append(packing.rows(ticks, last - first, spec, tick == 0))
+        return blocks
+
+    def _between(self, start: int, stop: int) -> np.ndarray:
         pieces = [
             found.packed[max(0, start - found.start.tick) : stop - found.start.tick]
             for found in self._held
-            if found.start.tick < stop and len(found.packed)
+            if max(start, found.start.tick) < min(stop, found.stop)
         ]
-        if not pieces:
-            return None, list(self._held)
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces), list(self._held)
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
 
     def start_before(self, tick: int) -> SliceStart | None:
         """Find the start of the latest slice at hand that begins before a tick."""
