@@ -160,7 +160,7 @@ class Producer:
                 "`transform` does not always give the same result for the same record."
             )
         used = [one for one in slices if is_last or one.start.tick < wanted.stop]
-        return read.lane.rows(wanted.start, len(read.places), recipe), used
+        return read.lane.rows(wanted.start, stop, len(read.places), recipe), used
 
     def _ordered_places(self, read: _Read, plan: StepPlan, blocks: list[np.ndarray], slices: list[Slice]) -> np.ndarray:
         """Give the place that each row takes under the plan's `row_order`. The rows themselves stay unmoved."""

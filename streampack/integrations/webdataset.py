@@ -72,7 +72,7 @@ class Pack:
             if num_rows <= 0:
                 return
             rows = np.tile(spec.padding_segment(spec.width), (size, 1))
-            rows[:num_rows] = np.concatenate(lane.rows(start, num_rows, recipe))
+            rows[:num_rows] = np.concatenate(lane.rows(start, lane.stop, num_rows, recipe))
             # With the ids in the key, a later pass in another order gets other masks.
             key = keyed.key(self._key, worker and worker.id, step, int(rows.sum()))
             keys = partial(keyed.hashes, key, np.arange(size))

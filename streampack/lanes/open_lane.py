@@ -29,8 +29,8 @@ class OpenLane:
             self._drop_before(start)
         return list(self._held)
 
-    def rows(self, start: int, num_rows: int, recipe: Recipe) -> list[np.ndarray]:
-        """Cut rows from the ticks at hand, in blocks. Only a row that straddles two slices has to be copied."""
+    def rows(self, start: int, stop: int, num_rows: int, recipe: Recipe) -> list[np.ndarray]:
+        """Cut rows from these ticks, in blocks. Only a row that straddles two slices has to be copied."""
         packing, spec, stride = recipe.packing, recipe.spec, recipe.ticks_per_row
         lookahead = packing.lookahead(spec)
         cuts = {0, num_rows}
@@ -40,7 +40,7 @@ class OpenLane:
         blocks = []
         for first, last in pairwise(sorted(cut for cut in cuts if 0 <= cut <= num_rows)):
             tick = start + first * stride
-            ticks = self._between(tick, start + last * stride + lookahead)
+            ticks = self._between(tick, min(stop, start + last * stride + lookahead))  # a last row may be short
             blocks.append(packing.rows(ticks, last - first, spec, tick == 0))
         return blocks
 

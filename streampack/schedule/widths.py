@@ -69,7 +69,8 @@ def widenings(state: State, timeline: Timeline) -> list[Widening]:
 
 
 def _end_of(widths: Widths, source: str, timeline: Timeline) -> int:
-    return bisect_left(range(_NEVER), widths.until_tokens, widths.step, key=partial(_given, timeline, source))
+    until: float = widths.until_tokens
+    return bisect_left(range(_NEVER), until, widths.step, key=partial(_given, timeline, source))
 
 
 def _given(timeline: Timeline, source: str, step: int) -> float:
