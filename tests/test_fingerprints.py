@@ -42,7 +42,7 @@ FIXED = {
     "objective": ({}, {"objective": "mlm"}),
     "bos": ({}, {"bos": False}),
     "eos": ({}, {"eos": "<pad>"}),
-    "lanes": ({"source": ["a.jsonl", "b.jsonl"], "lanes": (1, 1)}, {"lanes": (2, 1)}),
+    "lanes": ({"source": "{a,b}.jsonl", "lanes": (1, 1)}, {"lanes": (2, 1)}),
     "format": ({}, {"format": "txt"}),
     "text_field": ({}, {"text_field": "other"}),
     "document": ({"format": "txt"}, {"document": "line"}),
