@@ -94,3 +94,15 @@ def test_a_chat_counts_only_the_targets_that_it_had():
 def test_once_is_no_repeat():
     with pytest.raises(ConfigError, match="max_repeats"):
         dataset(["a"], objective={"kind": "causal", "max_repeats": 1})
+
+
+@pytest.mark.parametrize("times", [4, 9, 32])
+@pytest.mark.parametrize("period", [1, 2, 13])
+def test_a_lone_stretch_is_found_wherever_it_starts_and_one_token_less_is_not(times, period):
+    """Each batch is one text, whose other characters come round too rarely to be a stretch."""
+    filler, stretch = "nopqrstuvwxyz0123456789", "abcdefghijklm"[:period] * times
+    texts = [filler[:before] + own for before in range(16) for own in (stretch, stretch[:-1])]
+    objective = {"kind": "causal", "max_repeats": times}
+    batches = dataset(texts, seq_len=512, batch_size=1, packing="none", shuffle=False, objective=objective)
+    scored = [bytes(batch["labels"][batch["labels"] >= 0][:-1].tolist()).decode() for batch in batches]
+    assert sorted(scored) == sorted(text.removesuffix(stretch) for text in texts)

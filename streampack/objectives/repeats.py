@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from streampack.core.tokens import ID_MASK, PADDING
 from streampack.objectives import base
 from streampack.objectives.base import Arrays
 
 LONGEST_PERIOD = 13
+_SAMPLES_IN_STRETCH = 4
 
 
 def drop_repeats(batch: Arrays, rows: np.ndarray, max_repeats: int, ignore_index: int) -> np.ndarray:
@@ -34,7 +36,7 @@ def _in_repeated_stretch(rows: np.ndarray, max_repeats: int) -> np.ndarray:
     tokens = (rows & ID_MASK).ravel() | segments.repeat(lengths)
     is_text = (rows & PADDING == 0).ravel()
     found = np.zeros(rows.size, bool)
-    for period in range(1, min(LONGEST_PERIOD, rows.shape[1] // max_repeats) + 1):
+    for period in _likely_periods(tokens, is_text, min(LONGEST_PERIOD, rows.shape[1] // max_repeats), max_repeats):
         # Narrow this down to the places from which enough tokens in a row each come again one period later.
         is_start = (tokens[period:] == tokens[:-period]) & is_text[period:]
         for distance in _doubling(period * (max_repeats - 1)):
@@ -47,6 +49,21 @@ def _in_repeated_stretch(rows: np.ndarray, max_repeats: int) -> np.ndarray:
                 is_covered[distance:] |= is_covered[:-distance]
             found |= is_covered
     return found.reshape(rows.shape)
+
+
+def _likely_periods(tokens: np.ndarray, is_text: np.ndarray, longest: int, max_repeats: int) -> list[int]:
+    """Rule out most periods by a sample of the tokens.
+
+    In a stretch, at least `max_repeats - 1` tokens in a row equal the one a period before, so several samples do.
+    """
+    num_samples = min(_SAMPLES_IN_STRETCH, max_repeats - 1)
+    stride = (max_repeats - 1) // num_samples
+    # Row p has the token p places before each sample.
+    earlier = sliding_window_view(np.concatenate([tokens[:longest], tokens]), len(tokens))[::-1, ::stride].copy()
+    has_repeat = (earlier[1:] == earlier[0]) & is_text[::stride]
+    for distance in _doubling(num_samples):
+        has_repeat = has_repeat[:, distance:] & has_repeat[:, :-distance]
+    return (1 + has_repeat.any(axis=1).nonzero()[0]).tolist()
 
 
 def _doubling(length: int) -> Iterator[int]:
