@@ -7,7 +7,7 @@ from itertools import chain, groupby
 
 import numpy as np
 
-from streampack.core.tokens import ID_MASK, SPECIAL, Tokens, distinct, lengths_of, offsets_of
+from streampack.core.tokens import ID_MASK, SPECIAL, SpacedTokens, Tokens, distinct, lengths_of, offsets_of
 from streampack.tokenize.base import Tokenizer
 
 # What `tokenizers` takes for white space, which is less than Python does.
@@ -67,6 +67,10 @@ class KeepingControls(Tokenizer):
         firsts = offsets_of(lengths_of(cut) // 2 + 1)  # of each text's runs
         encoded = self._tokenizer.encode_runs(runs, firsts[:-1].tolist())
         controls = np.fromiter(map(self._ids.__getitem__, names), np.uint32, len(names)) | SPECIAL
+        if isinstance(encoded, SpacedTokens):  # the spare place after a run takes the name that follows it
+            lasts = firsts[1:] - 1
+            encoded.spaced[np.delete(encoded.spares, lasts)] = controls
+            return SpacedTokens(encoded.spaced, encoded.spares[lasts])
         ids = np.insert(encoded.ids.astype(np.uint32, copy=False), np.delete(encoded.offsets, firsts), controls)
         return Tokens(ids, encoded.offsets[firsts] + firsts - np.arange(len(firsts)))
 
@@ -91,6 +95,8 @@ def without_spelled_frames(tokens: Tokens, bos: int | None, eos: int | None) -> 
     ends = ((tokens.offsets[:-1][is_filled], bos), (tokens.offsets[1:][is_filled] - 1, eos))
     spelled = [at[tokens.ids[at] & (ID_MASK | SPECIAL) == token | SPECIAL] for at, token in ends if token is not None]
     places = distinct(np.empty(0, np.int64), *spelled)
+    if not len(places) and tokens.frames is None:
+        return tokens
     bare = Tokens(np.delete(tokens.ids, places), tokens.offsets - places.searchsorted(tokens.offsets))
     bare.labels, bare.owners = tokens.labels, tokens.owners
     if tokens.cuts is not None:
