@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, groupby, pairwise
 from math import ceil
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,24 +30,24 @@ class Share(NamedTuple):
     units: range
     text_bytes: int  # an estimate
 
-    def groups(self, most_bytes: int, counts: Counter[str]) -> Iterator[DocumentChunk]:
-        """Read the documents in groups that take about this much memory."""
-        chunks: list[DocumentChunk] = []
-        num_bytes = 0
+    def groups(self, most_bytes: int, counts: Counter[str]) -> Iterator[Iterator[DocumentChunk]]:
+        """Divide the chunks into groups that would take about this much memory. A group is read as it is used."""
+        for _, numbered in groupby(self._numbered(most_bytes, counts), itemgetter(0)):
+            yield map(itemgetter(1), numbered)
+
+    def _numbered(self, most_bytes: int, counts: Counter[str]) -> Iterator[tuple[int, DocumentChunk]]:
+        group = num_bytes = 0
         with Reader() as reader:
             for first in self.units[::_UNITS_AHEAD]:
                 numbers = range(first, min(self.units.stop, first + _UNITS_AHEAD))
                 opened = [self.documents.open(unit, reader) for unit in numbers]
-                for kept in (kept for unit in opened for kept in unit):
+                for chunk in chain.from_iterable(opened):
+                    counts.update(chunk.counts)
                     if num_bytes >= most_bytes:
-                        yield DocumentChunk.join(chunks)
-                        num_bytes = 0
-                    counts.update(kept.counts)
-                    if kept.documents:
-                        chunks.append(kept)
-                        num_bytes += int(kept.sizes.sum()) + _DOCUMENT_OVERHEAD_BYTES * len(kept.documents)
-        if chunks:
-            yield DocumentChunk.join(chunks)
+                        group, num_bytes = group + 1, 0
+                    if chunk.documents:
+                        num_bytes += int(chunk.sizes.sum()) + _DOCUMENT_OVERHEAD_BYTES * len(chunk.documents)
+                        yield group, chunk
 
 
 def shares_of(documents: Documents, most_bytes: float) -> list[Share]:

@@ -19,6 +19,7 @@ import zstandard
 
 from streampack.core import keyed
 from streampack.core.tokens import lengths_of, offsets_of
+from streampack.corpus import DocumentChunk
 from streampack.errors import DataError
 from streampack.sharder.output import Output
 from streampack.sharder.reading import Share, even_cuts
@@ -69,7 +70,8 @@ class Workspace(Output):
     def _scatter(self, name: str, share: Share) -> Scattered:
         spills: list[Spill] = []
         counts = Counter[str]()
-        for samples, _, origins, _ in share.groups(self.spill_bytes, counts):
+        for group in share.groups(self.spill_bytes, counts):
+            samples, _, origins, _ = DocumentChunk.join(list(group))
             keys = origins.astype(np.uint64) if self.key is None else keyed.hashes(self.key, origins)
             spills.append(self._spill(f"{name}.{len(spills)}", samples, keys, 0))
             samples.clear()  # before the next are read

@@ -1,11 +1,12 @@
 """Tokenize a source into parts, whose edges follow from the input and the options, and not from who writes them."""
 
 import hashlib
+import io
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain
 from math import ceil
 from typing import Any
 
@@ -20,19 +21,10 @@ from streampack.formats.token_index import megatron_index
 from streampack.formats.tokens import TokenFile
 from streampack.lanes.source import Source
 from streampack.lanes.unasked import check_defaults
-from streampack.packing.base import SLICE_BYTES
 from streampack.sharder.encoder import Encoder
-from streampack.sharder.executors import Runner, runner
+from streampack.sharder.executors import Runner, in_process, runner
 from streampack.sharder.output import Output
-from streampack.sharder.reading import (
-    Share,
-    add_counts,
-    check_outcome,
-    even_cuts,
-    progress_bar,
-    shares_of,
-    with_progress,
-)
+from streampack.sharder.reading import Share, add_counts, check_outcome, progress_bar, shares_of, with_progress
 from streampack.shards.manifest import MANIFEST_NAME, PartEntry, TokenManifest, part_name
 from streampack.storage import Reader
 
@@ -119,7 +111,8 @@ def _write(
 
 
 def _read_here(writer: Writer, shares: list[Share], run: Runner, counts: Counter[str]) -> Iterator[Written]:
-    tasks = (task for number, share in enumerate(shares) for task in writer.part_tasks(number, share, counts))
+    are_sent = run is not in_process
+    tasks = chain.from_iterable(writer.part_tasks(*numbered, counts, are_sent) for numbered in enumerate(shares))
     with progress_bar("tokenizing", sum(share.text_bytes for share in shares)) as bar:
         for written in run(tasks):
             bar.update(written.text_bytes)
@@ -145,21 +138,30 @@ class Writer:
             counts.update(written.counts)
         return Written(parts, counts, share.text_bytes)
 
-    def part_tasks(self, number: int, share: Share, counts: Counter[str]) -> Iterator[partial[Written]]:
-        """Read a share, and give a task for each part that it fills."""
+    def part_tasks(
+        self, number: int, share: Share, counts: Counter[str], are_sent: bool = False
+    ) -> Iterator[partial[Written]]:
+        """Give a task for each part that a share fills. Unless they `are_sent`, each must run before the next is taken.
+
+        Such a task tokenizes each chunk as it is read, while that is still in the CPU's cache.
+        """
         for place, group in enumerate(share.groups(self.part_bytes, counts)):
             name = part_name(number, place)
-            yield partial(self.output.once, name, Written, partial(self._write_part, name, group))
+            write = partial(self._write_part, name, list(group) if are_sent else group)
+            yield partial(self.output.once, name, Written, write)
 
-    def _write_part(self, name: str, group: DocumentChunk) -> Written:
-        counts, text_bytes = Counter[str](), int(group.sizes.sum())
-        edges = even_cuts(group.sizes, ceil(text_bytes / SLICE_BYTES))
-        encoded = [self.encoder.encode(group.documents[start:stop], counts) for start, stop in pairwise(edges)]
-        lengths = np.concatenate([tokens.lengths for tokens in encoded])
+    def _write_part(self, name: str, chunks: Iterable[DocumentChunk]) -> Written:
+        counts, text_bytes = Counter[str](), 0
+        ids, lengths_by_chunk = io.BytesIO(), []
+        for chunk in chunks:
+            tokens = self.encoder.encode(chunk.documents, counts)
+            ids.write(tokens.ids.data)
+            lengths_by_chunk.append(tokens.lengths)
+            text_bytes += int(chunk.sizes.sum())
+        lengths = np.concatenate(lengths_by_chunk)
         if not len(lengths):
             return Written([], counts, text_bytes)
-        data = b"".join(tokens.ids.data for tokens in encoded)
-        index = megatron_index(lengths, encoded[0].ids.dtype)
+        data, index = ids.getvalue(), megatron_index(lengths, tokens.ids.dtype)
         self.output.write(f"{name}.bin", data)
         self.output.write(f"{name}.idx", index)
         hashes = (hashlib.sha256(stored).hexdigest() for stored in (data, index))
