@@ -185,7 +185,7 @@ class Producer:
         # A slice is counted by whoever has its first row, so that the ranks' counts add up.
         if used.counts and row >= 0 and indices[row] != _NOT_OURS:
             found.counts[source].update(used.counts)
-        step, _ = plan.steps_and_slots(read.places[max(0, row)])
+        step, _ = plan.steps_and_slots(read.places.item(max(0, row)))
         if step >= self._stream.schedule.end_step:  # a window reads on past the end, where no epoch begins
             return
         settings = self._stream.lanes[source].source

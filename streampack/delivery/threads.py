@@ -1,4 +1,4 @@
-"""Run producers in threads, a few plans ahead of the trainer."""
+"""Run producers in threads, each of which keeps one plan ready and works on the next."""
 
 import atexit
 import queue
@@ -11,9 +11,6 @@ from streampack.delivery.produce import LaneRows, Producer
 from streampack.schedule.steps import Turn
 from streampack.schedule.stream import Stream
 from streampack.storage import Reader
-
-_PLANS_AHEAD = 1
-_PLANS_AHEAD_TOGETHER = 3  # with fewer, one thread idles while another refills a buffer
 
 
 @contextmanager
@@ -32,8 +29,7 @@ def running(stream: Stream, num_threads: int, turn: Turn | None = None) -> Itera
 
 
 def _in_threads(produced: list[Iterator[LaneRows]], reader: Reader) -> Generator[list[LaneRows]]:
-    ahead = _PLANS_AHEAD_TOGETHER if len(produced) > 1 else _PLANS_AHEAD
-    threads = [_Thread(own, reader, ahead) for own in produced]
+    threads = [_Thread(own, reader) for own in produced]
     try:
         for thread in threads:
             thread.start()
@@ -45,11 +41,11 @@ def _in_threads(produced: list[Iterator[LaneRows]], reader: Reader) -> Generator
 
 
 class _Thread(threading.Thread):
-    def __init__(self, produced: Iterator[LaneRows], reader: Reader, plans_ahead: int) -> None:
+    def __init__(self, produced: Iterator[LaneRows], reader: Reader) -> None:
         super().__init__(name="streampack-lanes", daemon=True)
         self._produced = produced
         self._reader = reader
-        self._ready: queue.Queue[Any] = queue.Queue(plans_ahead)
+        self._ready: queue.Queue[Any] = queue.Queue(1)
         # A daemon that is still inside native code when Python shuts down can abort the process.
         atexit.register(self.stop)
 

@@ -98,11 +98,12 @@ class Recipe:
         tokens = self.packing.tokenize(documents, encode)
         if keeps:
             tokens = without_spelled_frames(tokens, self.spec.bos, self.spec.eos)
-        kept = tokens.lengths.nonzero()[0]
+        lengths = tokens.lengths
+        kept = lengths.nonzero()[0]
         owners = kept if tokens.owners is None else tokens.owners[kept]
-        if len(kept) < len(tokens.lengths):
+        if len(kept) < len(lengths):
             counts["empty_records"] += len(documents) - len(set(owners.tolist()))
-            tokens = tokens.only(tokens.ids, tokens.lengths)
+            tokens = tokens.only(tokens.ids, lengths)
         return tokens, owners
 
     @cached_property

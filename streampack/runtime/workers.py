@@ -26,8 +26,7 @@ from streampack.schedule.stream import Stream
 
 log = logging.getLogger("streampack")
 
-_TRAY_TOKENS = 5 << 18  # for all workers together: more than a usual plan has
-_PLANS_AHEAD = 3  # with fewer, a worker idles while another refills a buffer
+_TRAY_TOKENS = 9 << 18  # for all workers together: more than a usual plan has
 
 
 class Workers:
@@ -35,7 +34,7 @@ class Workers:
 
     def __init__(self, playhead: Playhead, count: int, options: dict[str, Any]) -> None:
         playhead.mailbox.require_shared()
-        ahead = options.get("prefetch_factor") or _PLANS_AHEAD
+        ahead = options.get("prefetch_factor") or 1
         self._playhead = playhead
         self._count = count
         # One tray for each plan that a worker may have on its way, and for those being read and written.

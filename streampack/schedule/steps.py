@@ -7,7 +7,7 @@ Steps are planned many at a time, so that the work on rows can be done an array 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from streampack.schedule.finite import Pass, Strides
 from streampack.schedule.timeline import StepShape, Timeline
 from streampack.schedule.windows import cursor_step, window_at
 
-_PLAN_TOKENS = 1 << 20
+_PLAN_TOKENS = 1 << 21
 _MOST_PLAN_TOKENS = 1 << 22
 _ROWS_PER_CELL = 8  # that a plan should reach, so that a visit to a lane is worth its cost
 _PLAN_GROWTH = 4  # the first plans are short, so that the first batch comes soon
@@ -72,8 +72,9 @@ class StepPlan:
         edges = offsets_of(self.rows_per_cell(self.stop_step)).tolist()
         return [places[start:stop] for start, stop in pairwise(edges)]
 
-    def steps_and_slots(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        steps, slots = np.divmod(places, self.cells.shape[1])
+    def steps_and_slots(self, places: Any) -> tuple[Any, Any]:
+        """Give the step and the slot of a place, or of each in an array."""
+        steps, slots = divmod(places, self.cells.shape[1])
         return steps + self.step, slots + self.first_slot
 
     def rows_per_cell(self, stop_step: int) -> np.ndarray:
