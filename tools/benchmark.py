@@ -145,6 +145,38 @@ class Benchmark:
             }
         )
 
+    def tokenize(self):
+        """The job alone and the whole command, on the corpus. The corpus must be a file that `cat` can repeat."""
+        larger = self.folder / f"ten times {Path(self.corpus).name}"
+        larger.write_bytes(Path(self.corpus).read_bytes() * 10)
+
+        def command(source):
+            with tempfile.TemporaryDirectory() as output:
+                summary, seconds = streampack("tokenize", source, "--tokenizer", GPT2, "-o", output, "--json")
+            return json.loads(summary)["tokens"] / seconds / 1e6
+
+        self.in_turns(
+            {
+                "streampack": lambda: rate(measure("tokenize", source=self.corpus, tokenizer=GPT2)),
+                "the command": lambda: command(self.corpus),
+                "the command, ten times the text": lambda: command(larger),
+            }
+        )
+        peaks = [measure("tokenize", source=source, tokenizer=GPT2)["memory"] for source in (self.corpus, larger)]
+        print("  peak memory: {:.0f} MB, and {:.0f} MB on ten times the text".format(*peaks))
+
+    def options(self):
+        job = {**MAIN, "source": self.shards, "steps": self.engine(self.shards, GPT2)["tokens"] // (2048 * 8)}
+        changes = {
+            "streampack": {},
+            "balanced": {"row_order": "balanced"},
+            "shuffled": {"row_order": "shuffled"},
+            "flatten": {"objective": {"kind": "causal", "flatten": True}},
+            "max_repeats": {"objective": {"kind": "causal", "max_repeats": 32}},
+            "special_tokens": {"special_tokens": "keep"},
+        }
+        self.in_turns({name: lambda own=own: rate(measure("stream", **job, **own)) for name, own in changes.items()})
+
     def in_turns(self, runs, tokenizer=""):
         for peer in self.arguments.peer:
             command = shlex.split(peer.replace("{tokenizer}", tokenizer and shlex.quote(tokenizer)))
@@ -154,7 +186,7 @@ class Benchmark:
             rates, ratios = [r[name] for r in rounds], [r["streampack"] / r[name] for r in rounds]
             best = max(r["streampack"] for r in rounds) / max(rates)
             lead = f"{best:.2f}x by best rounds, {median(ratios):.2f}x by the median ratio"
-            print(f"  {median(rates):6.1f} M tokens/s (best {max(rates):.1f}), streampack at {lead}: {name}")
+            print(f"  {median(rates):6.2f} M tokens/s (best {max(rates):.2f}), streampack at {lead}: {name}")
 
     def corpora(self):
         texts = read_texts(self.corpus)
@@ -341,8 +373,8 @@ class Benchmark:
         print(" ", measure("soak", 2, source=self.shards, num_tokens=5 * 10**9, **MAIN))
 
 
-GROUPS = "main ids corpora formats packings objectives chats tokenizers shapes paths mixes remote".split()
-GROUPS += "commands waste resume soak".split()
+GROUPS = "main ids tokenize options corpora formats packings objectives chats tokenizers shapes paths mixes".split()
+GROUPS += "remote commands waste resume soak".split()
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

@@ -208,6 +208,19 @@ def shard_writer(source, **_):
         return {"MB/s": round(sum(map(len, texts)) / (time.perf_counter() - began) / 1e6, 1)}
 
 
+def tokenize(source, tokenizer, **_):
+    """The job of `streampack tokenize`. As for any loader, the clock starts once the tokenizer is loaded."""
+    from streampack.sharder import token_job
+
+    global LOADED
+    LOADED = load_tokenizer(tokenizer)
+    with tempfile.TemporaryDirectory() as folder:
+        began = start_clock()
+        manifest, _ = token_job.tokenize([source], folder, Reading(), token_job.Options(f"{__name__}:LOADED"))
+        seconds = time.perf_counter() - began
+    return {"tokens": sum(part.num_tokens for part in manifest.parts), "seconds": seconds, "memory": peak_mb()}
+
+
 def sharder(source, output):
     """The memory is that of the one process that reads, and with one core also writes."""
     from streampack.core.cores import usable_cores
