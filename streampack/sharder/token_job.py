@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
+from itertools import batched, chain
 from math import ceil
 from typing import Any
 
@@ -30,6 +30,7 @@ from streampack.storage import Reader
 
 _LEAST_PART_BYTES, _MOST_PART_BYTES = 32 << 20, 256 << 20  # unless a size is given
 _MANY_PARTS = 1024
+_CHUNKS_AT_ONCE = 32  # are read, and then tokenized: a decompressor and an engine push each other out of the cache
 _PLANNED_FILL = 0.8  # of a part by a share, whose size is only an estimate
 
 
@@ -143,7 +144,7 @@ class Writer:
     ) -> Iterator[partial[Written]]:
         """Give a task for each part that a share fills. Unless they `are_sent`, each must run before the next is taken.
 
-        Such a task tokenizes each chunk as it is read, while that is still in the CPU's cache.
+        Such a task reads its own chunks, so that a whole part's text is never held.
         """
         for place, group in enumerate(share.groups(self.part_bytes, counts)):
             name = part_name(number, place)
@@ -153,7 +154,7 @@ class Writer:
     def _write_part(self, name: str, chunks: Iterable[DocumentChunk]) -> Written:
         counts, text_bytes = Counter[str](), 0
         ids, lengths_by_chunk = io.BytesIO(), []
-        for chunk in chunks:
+        for chunk in chain.from_iterable(batched(chunks, _CHUNKS_AT_ONCE, strict=False)):
             tokens = self.encoder.encode(chunk.documents, counts)
             ids.write(tokens.ids.data)
             lengths_by_chunk.append(tokens.lengths)
