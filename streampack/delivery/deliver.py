@@ -75,5 +75,7 @@ def _in_slot_order(arrived: list[LaneRows], num_rows: int, spec: RowSpec) -> tup
     for some in placed:
         sources[some.indices] = some.source
         tokens[some.indices] = some.rows
+    for found in arrived:
+        found.placed.clear()  # so that the next plan's slices can take these ones' memory
     tokens[sources == EMPTY] = spec.padding_segment(spec.width, tokens.dtype)
     return sources, tokens
