@@ -146,7 +146,7 @@ class Benchmark:
         )
 
     def tokenize(self):
-        """The job alone and the whole command, on the corpus. The corpus must be a file that `cat` can repeat."""
+        """Time the job alone, and the whole command. The corpus must be a file that `cat` can repeat."""
         larger = self.folder / f"ten times {Path(self.corpus).name}"
         larger.write_bytes(Path(self.corpus).read_bytes() * 10)
 
